@@ -1,0 +1,21 @@
+# Turns NARROWBIT_CUDA (ON, OFF or AUTO) into NARROWBIT_HAS_CUDA. No GPU is needed to build.
+set(NARROWBIT_HAS_CUDA OFF)
+if(NARROWBIT_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+      message(FATAL_ERROR "narrowbit needs nvcc 12.4 or newer, found ${CMAKE_CUDA_COMPILER_VERSION}. "
+                          "Set NARROWBIT_CUDA=OFF for a CPU-only build.")
+    endif()
+    find_package(CUDAToolkit REQUIRED)
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+    set(NARROWBIT_HAS_CUDA ON)
+  elseif(NOT NARROWBIT_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "NARROWBIT_CUDA is ${NARROWBIT_CUDA}, but no working nvcc was found on PATH")
+  endif()
+endif()
+message(STATUS "narrowbit CUDA back end: ${NARROWBIT_HAS_CUDA}")

@@ -1,0 +1,10 @@
+// The whole C++ interface.
+#pragma once
+
+#include "narrowbit/context.hpp"
+#include "narrowbit/matmul.hpp"
+#include "narrowbit/quantize.hpp"
+#include "narrowbit/quantized_matrix.hpp"
+#include "narrowbit/runtime.hpp"
+#include "narrowbit/statistics.hpp"
+#include "narrowbit/tensor.hpp"

@@ -1,0 +1,29 @@
+"""Tensor-level operations on CPU and CUDA. docs/operations.md states their arithmetic."""
+
+from narrowbit.ops._matmul import linear, linear_kernel, scaled_matmul
+from narrowbit.ops._quantize import (
+    dequantize,
+    quantize_per_group,
+    quantize_per_token,
+    quantize_per_token_asymmetric,
+    quantize_static,
+    quantize_topk,
+    quantize_weight,
+)
+from narrowbit.ops._statistics import column_amax, row_sums, squared_error
+
+__all__ = [
+    "column_amax",
+    "dequantize",
+    "linear",
+    "linear_kernel",
+    "quantize_per_group",
+    "quantize_per_token",
+    "quantize_per_token_asymmetric",
+    "quantize_static",
+    "quantize_topk",
+    "quantize_weight",
+    "row_sums",
+    "scaled_matmul",
+    "squared_error",
+]

@@ -1,0 +1,25 @@
+// The CPU back end. It also defines the CPU half of narrowbit/runtime.hpp.
+#pragma once
+
+#include <string>
+
+#include "problems/block_quantization.hpp"
+#include "problems/matmul.hpp"
+#include "problems/row_quantization.hpp"
+#include "problems/statistics.hpp"
+
+namespace narrowbit::cpu {
+
+void run(const RowQuantization& problem);
+void run(const BlockQuantization& problem);
+void run(const TensorScale& problem);
+void run(const Dequantization& problem);
+void run(const Matmul& problem);
+void run(const ColumnAmax& problem);
+void run(const SquaredError& problem);
+void run(const RowSums& problem);
+
+// Reads no tensor memory.
+std::string kernel_name(const Matmul& problem);
+
+}  // namespace narrowbit::cpu

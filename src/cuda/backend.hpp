@@ -1,0 +1,33 @@
+// The CUDA back end, in plain C++. It also defines the CUDA half of narrowbit/runtime.hpp.
+// A build without nvcc links no_cuda.cpp in its place.
+#pragma once
+
+#include <string>
+
+#include "problems/block_quantization.hpp"
+#include "problems/matmul.hpp"
+#include "problems/row_quantization.hpp"
+#include "problems/statistics.hpp"
+
+namespace narrowbit::cuda {
+
+struct Queue {
+  int device = 0;
+  void* stream = nullptr;
+};
+
+void run(const RowQuantization& problem, Queue queue);
+void run(const BlockQuantization& problem, Queue queue);
+void run(const TensorScale& problem, Queue queue);
+void run(const Dequantization& problem, Queue queue);
+void run(const Matmul& problem, Queue queue);
+void run(const ColumnAmax& problem, Queue queue);
+void run(const SquaredError& problem, Queue queue);
+void run(const RowSums& problem, Queue queue);
+
+// Reads no tensor memory.
+std::string kernel_name(const Matmul& problem, int device);
+
+bool has_fp8_matmul(int device);
+
+}  // namespace narrowbit::cuda

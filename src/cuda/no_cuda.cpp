@@ -1,0 +1,39 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include <stdexcept>
+
+#include "cuda/backend.hpp"
+#include "narrowbit/runtime.hpp"
+
+namespace narrowbit {
+namespace {
+
+constexpr const char* kNotBuilt =
+    "this build of narrowbit has no CUDA kernels: reinstall it with nvcc on PATH";
+
+[[noreturn]] void refuse() { throw std::runtime_error(kNotBuilt); }
+
+}  // namespace
+
+CudaInfo cuda_info() {
+  CudaInfo info;
+  info.problem = kNotBuilt;
+  return info;
+}
+
+void force_sm80_path(bool /*forced*/) {}
+
+namespace cuda {
+
+void run(const RowQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const BlockQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const TensorScale& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const Dequantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const Matmul& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const ColumnAmax& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const SquaredError& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const RowSums& /*problem*/, Queue /*queue*/) { refuse(); }
+std::string kernel_name(const Matmul& /*problem*/, int /*device*/) { refuse(); }
+bool has_fp8_matmul(int /*device*/) { refuse(); }
+
+}  // namespace cuda
+}  // namespace narrowbit

@@ -1,0 +1,1 @@
+target_sources(narrowbit PRIVATE src/cuda/no_cuda.cpp)

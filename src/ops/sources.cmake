@@ -1,0 +1,2 @@
+target_sources(narrowbit PRIVATE
+  src/ops/tensor.cpp)
