@@ -1,0 +1,157 @@
+"""Builds every quantized layer beside the float model, then swaps them all in or none."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from narrowbit._calibration import LayerRecipe, Progress, Recipe
+from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._nn.float_layers import is_float_linear
+from narrowbit._quantize.report import Report, abridged
+from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
+
+Model = TypeVar("Model", bound=nn.Module)
+_log = logging.getLogger("narrowbit")
+
+
+def quantize(
+    model: Model,
+    scheme: str,
+    *,
+    calibration: str | Iterable[Any] | None = None,
+    skip: Iterable[str] | None = None,
+) -> Model:
+    """Replaces the linear layers of `model` by `QuantizedLinear`, in place, and returns it.
+
+    `calibration` is None (the model is never run), "self" (a language model samples its own text)
+    or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments.
+    `skip` names modules that stay float, by their names, the ends of their names, or globs.
+    If this raises, the model is as it was. What was done is logged to the "narrowbit" logger.
+    """
+    report = quantize_with_report(model, scheme, calibration=calibration, skip=skip)
+    limits = {report.float_line(why) for why in {*report.kept_float.values()} - {*EXPECTED_REASONS}}
+    for line in report.summary():
+        _log.log(logging.WARNING if line in limits else logging.INFO, "%s", line)
+    return model
+
+
+def quantize_with_report(
+    model: nn.Module,
+    scheme: str | Scheme,
+    *,
+    calibration: str | Iterable[Any] | None = None,
+    skip: Iterable[str] | None = None,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Does the work of `quantize`. With a `tokenizer`, calibration inputs may be strings.
+
+    `progress(stage, done, total)` gets a total of 0 while the total is unknown.
+    """
+    scheme = get_scheme(scheme)
+    _check_arguments(model, scheme, calibration)
+    selection = select_layers(model, scheme, skip)
+    if not selection.layers:
+        raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
+    progress = progress or (lambda stage, done, total: None)
+    # Tensors made in inference mode could never be loaded into or trained through.
+    with torch.inference_mode(False), torch.no_grad():
+        if calibration is not None:
+            raise NotImplementedError("calibration")
+        recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
+        built = {}
+        for name, layer in selection.layers.items():
+            built[name] = _with_device_hook(recipe.layers[name].build(layer), layer)
+            progress("Quantizing", len(built), len(selection.layers))
+        report = _report(model, scheme, selection, recipe, built)
+        _swap(model, selection, recipe, built)
+    return report
+
+
+def _check_arguments(model: object, scheme: Scheme, calibration: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"quantize: `model` is a {type(model).__name__}, but needs to be a torch.nn.Module"
+        )
+    if is_float_linear(model):
+        raise ValueError(
+            f"quantize: `model` is a bare {type(model).__name__}, which cannot be replaced in "
+            "place; wrap it in nn.Sequential or use QuantizedLinear.from_float"
+        )
+    if calibration is None and scheme.activations == "static":
+        raise ValueError(
+            f"quantize: `calibration` is None, but scheme {scheme.name} needs sample inputs, "
+            'or "self" for a language model'
+        )
+    if calibration is not None and scheme.activations == "float":
+        raise ValueError(
+            f"quantize: `calibration` was given, but needs to be None for scheme {scheme.name}, "
+            "which leaves activations float"
+        )
+
+
+def _why_none(selection: Selection) -> str:
+    if not selection.kept_float:
+        return "has no float nn.Linear or Conv1D; is it quantized already?"
+    reasons = (
+        f"{abridged(name for name, why in selection.kept_float.items() if why == reason)} ({reason})"
+        for reason in dict.fromkeys(selection.kept_float.values())
+    )
+    return f"all of them stay float: {'; '.join(reasons)}"
+
+
+def _with_device_hook(quantized: QuantizedLinear, layer: nn.Module) -> QuantizedLinear:
+    """In a model spread over devices, accelerate's hook brings each layer its input."""
+    if hasattr(layer, "_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(quantized, layer._hf_hook)
+    return quantized
+
+
+def _swap(
+    model: nn.Module, selection: Selection, recipe: Recipe, built: dict[str, QuantizedLinear]
+) -> None:
+    slots = [
+        (model.get_submodule(parent), child, name)
+        for name, aliases in selection.aliases.items()
+        for parent, _, child in (alias.rpartition(".") for alias in aliases)
+    ]
+    old_values = [(parameter, parameter.data) for parameter, _ in recipe.norm_values]
+    try:
+        for parameter, value in recipe.norm_values:
+            parameter.data = value
+        for parent, child, name in slots:
+            setattr(parent, child, built[name])
+    except BaseException:
+        for parameter, value in old_values:
+            parameter.data = value
+        for parent, child, name in slots:
+            parent._modules[child] = selection.layers[name]
+        raise
+
+
+def _report(
+    model: nn.Module,
+    scheme: Scheme,
+    selection: Selection,
+    recipe: Recipe,
+    built: dict[str, QuantizedLinear],
+) -> Report:
+    weight_only = [name for name, layer in built.items() if layer.scheme != scheme]
+    sized = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
+    return Report(
+        scheme=scheme.name,
+        quantized={name: layer.scheme.name for name, layer in built.items()},
+        quantized_weights=sum(layer.weight.numel() for layer in built.values()),
+        total_weights=sum(tensor.numel() for tensor in sized),
+        kept_float=selection.kept_float,
+        calibration_inputs=recipe.inputs,
+        weight_only=weight_only,
+        weight_only_weights=sum(built[name].weight.numel() for name in weight_only),
+        smoothed={name: own.alpha for name, own in recipe.layers.items() if own.alpha is not None},
+        unreached=recipe.unreached,
+    )

@@ -1,0 +1,78 @@
+"""What `quantize` did to a model."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Report:
+    scheme: str
+    quantized: dict[str, str]  # layer -> the scheme that it got
+    quantized_weights: int
+    total_weights: int  # every parameter of the model, embeddings and norms included
+    kept_float: dict[str, str]  # layer -> why
+    calibration_inputs: int
+    weight_only: list[str]  # outlier layers, whose inputs stay float
+    weight_only_weights: int
+    smoothed: dict[str, float]  # layer -> alpha
+    unreached: list[str]  # layers that no calibration input ran
+
+    def summary(self) -> list[str]:
+        """A few lines for a person to read."""
+        share = self.quantized_weights / self.total_weights
+        lines = [f"Quantized {_count(self.quantized)} to {self.scheme}: {share:.1%} of the weights"]
+        lines += [self.float_line(reason) for reason in dict.fromkeys(self.kept_float.values())]
+        if self.calibration_inputs:
+            lines.append(
+                f"Smoothed {_count(self.smoothed)} "
+                f"after {self.calibration_inputs} calibration input(s)"
+            )
+        if self.weight_only:
+            share = self.weight_only_weights / self.quantized_weights
+            lines.append(
+                f"Left {_count(self.weight_only)} with outliers weight-only, "
+                f"{share:.1%} of the quantized weights: {abridged(self.weight_only)}"
+            )
+        if self.unreached:
+            lines.append(
+                f"Calibration never ran {_count(self.unreached)}: {abridged(self.unreached)}"
+            )
+        return lines
+
+    def float_line(self, reason: str) -> str:
+        names = [name for name, why in self.kept_float.items() if why == reason]
+        return f"Kept {_count(names)} float ({reason}): {abridged(names)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, ready for JSON."""
+        share = self.quantized_weights / self.total_weights
+        return {**dataclasses.asdict(self), "quantized_share": share}
+
+
+def abridged(names: Iterable[str], limit: int = 6) -> str:
+    """Joins names, writing those that differ in their first index as `layers.{0,3}.mlp`."""
+    indices: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in names:
+        parts = name.split(".")
+        position = next((i for i, part in enumerate(parts) if part.isdigit()), 0)
+        number = parts[position] if parts[position].isdigit() else None
+        if number is not None:
+            parts[position] = ""
+        indices[tuple(parts)].append(number or "")
+    patterns = [
+        ".".join(part or _index_set(numbers) for part in parts)
+        for parts, numbers in indices.items()
+    ]
+    rest = f" and {len(patterns) - limit} more" if len(patterns) > limit else ""
+    return ", ".join(patterns[:limit]) + rest
+
+
+def _index_set(numbers: list[str]) -> str:
+    return numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}"
+
+
+def _count(layers: dict[str, Any] | list[str]) -> str:
+    return "1 layer" if len(layers) == 1 else f"{len(layers)} layers"

@@ -1,0 +1,161 @@
+"""Decides which linear layers are quantized, and why the others stay float."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from narrowbit._nn import Scheme
+from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
+from narrowbit._nn.sharing import tied_modules
+from narrowbit._quantize.weight_readers import weight_reader
+
+SKIPPED = "named in `skip`"
+OUTPUT_HEAD = "output head"
+TIED = "tied weight"
+ROUTER = "expert router"
+# The reasons that are policy. Any other is a limit, of which the user is warned.
+EXPECTED_REASONS = (SKIPPED, OUTPUT_HEAD, TIED, ROUTER)
+
+_MAX_INT8_DEPTH = 131071  # kMaxInt8Depth of the core
+
+
+@dataclass
+class Selection:
+    """Layers go by the first of their names; `aliases` has all the names of a shared one."""
+
+    layers: dict[str, nn.Module] = field(default_factory=dict)
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    kept_float: dict[str, str] = field(default_factory=dict)
+
+
+def select_layers(model: nn.Module, scheme: Scheme, skip: Iterable[str] | None) -> Selection:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped = _skipped_names(list(modules), skip)
+    names_of: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in modules.items():
+        if is_float_linear(module):
+            names_of[module].append(name)
+
+    # Of several reasons the last is reported, so policy comes last.
+    reasons = {
+        **dict.fromkeys(_dtype_sources(model), "the model's dtype is read from its weight"),
+        **dict.fromkeys(_held_outside_tree(model), "a plain attribute also refers to it"),
+        **dict.fromkeys(tied_modules(model), TIED),
+        **dict.fromkeys(_routers(modules), ROUTER),
+        **dict.fromkeys(_output_heads(modules), OUTPUT_HEAD),
+        **dict.fromkeys((modules[name] for name in skipped), SKIPPED),
+    }
+    selection = Selection()
+    for layer, names in names_of.items():
+        if reason := reasons.get(layer) or _limit(model, layer, names, scheme):
+            selection.kept_float[names[0]] = reason
+        else:
+            _check_weight(names[0], layer)
+            selection.layers[names[0]] = layer
+            selection.aliases[names[0]] = names
+    return selection
+
+
+def _skipped_names(names: list[str], skip: Iterable[str] | None) -> set[str]:
+    """An entry matches whole trailing components of a name, and covers what lies below."""
+    if skip is None:
+        return set()
+    entries = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else None
+    if entries is None or not all(isinstance(entry, str) for entry in entries):
+        raise TypeError(f"quantize: `skip` is {skip!r}, but needs to be a list of names or globs")
+    skipped: set[str] = set()
+    for entry in entries:
+        globs = (entry, f"*.{entry}")
+        matches = [name for name in names if name and any(fnmatchcase(name, g) for g in globs)]
+        if not matches:
+            raise ValueError(
+                f"quantize: `skip` has {entry!r}, which matches no module; "
+                f"it needs a name such as {names[-1]!r}, the end of one, or a glob"
+            )
+        skipped.update(matches)
+    for name in names:  # parents come before their children
+        if name.rpartition(".")[0] in skipped:
+            skipped.add(name)
+    return skipped
+
+
+def _output_heads(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    for name, module in modules.items():
+        if name.rpartition(".")[2] == "lm_head":
+            yield from module.modules()
+        if not hasattr(type(module), "base_model_prefix"):
+            continue
+        if (head := getattr(module, "get_output_embeddings", lambda: None)()) is not None:
+            yield head
+        # A transformers task model is a base model and a head, such as `classifier` or `score`.
+        if getattr(module, "base_model", module) is not module:
+            yield from module.children()
+
+
+def _routers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    for module in modules.values():
+        children = dict(module.named_children())
+        has_experts = any("expert" in name for name in children)
+        for name, child in children.items():
+            if "router" in name or (has_experts and name.rpartition("_")[2] == "gate"):
+                yield from child.modules()
+
+
+def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:
+    """transformers takes the first float parameter's dtype, which must not be a scale's."""
+    for module in model.modules():
+        if isinstance(getattr(type(module), "dtype", None), property):
+            for inner in module.modules():
+                if any(own.is_floating_point() for own in inner.parameters(recurse=False)):
+                    if getattr(inner, "bias", None) is None:
+                        yield inner
+                    break
+
+
+def _held_outside_tree(model: nn.Module) -> Iterator[nn.Module]:
+    """Layers in a plain list or dict, which would go on running after the swap."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name == "_modules":
+                continue
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list | tuple) else [value]:
+                held = getattr(item, "__self__", item) if callable(item) else None
+                if isinstance(held, nn.Module) and held is not module:
+                    yield held
+
+
+def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme) -> str | None:
+    if obstacle := conversion_obstacle(layer):
+        return obstacle
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(layer, kind) for kind in hooks):
+        return "it has hooks"
+    for name in names:
+        if reader := weight_reader(model, name):
+            return f"{reader} uses its weight directly"
+    weight = weight_of(layer)
+    if weight.numel() == 0:
+        return "its weight is empty"
+    is_integer = scheme.dtype == torch.int8 and scheme.activations != "float"
+    if is_integer and weight.shape[1] > _MAX_INT8_DEPTH:
+        return f"an int32 sum of more than {_MAX_INT8_DEPTH} products could overflow"
+    return None
+
+
+def _check_weight(name: str, layer: nn.Module) -> None:
+    weight = weight_of(layer)
+    if weight.device.type not in ("cpu", "cuda"):
+        offloaded = " (not loaded, or offloaded)" if weight.is_meta else ""
+        raise ValueError(
+            f"quantize: the weight of `{name}` is on device {weight.device}{offloaded}, "
+            "but needs to be on a CPU or a CUDA device; load it there or name it in `skip`"
+        )
+    if not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(
+            f"quantize: the weight of `{name}` holds inf or NaN, but needs to be finite"
+        )
