@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cpu/kernels/table.hpp"
 #include "narrowbit/runtime.hpp"
 
 #ifdef NARROWBIT_X86_KERNELS
@@ -73,6 +74,15 @@ CpuIsa active_cpu_isa() {
 
 void limit_cpu_isa(CpuIsa limit) {
   requested_limit.store(static_cast<int>(limit), std::memory_order_relaxed);
+}
+
+const cpu::Kernels& cpu::active_kernels() {
+  [[maybe_unused]] const CpuIsa isa = active_cpu_isa();
+#ifdef NARROWBIT_X86_KERNELS
+  if (isa == CpuIsa::Avx512) return kAvx512Kernels;
+  if (isa == CpuIsa::Avx2) return kAvx2Kernels;
+#endif
+  return kPortableKernels;
 }
 
 }  // namespace narrowbit

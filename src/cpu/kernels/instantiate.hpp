@@ -1,0 +1,43 @@
+// Builds the kernel table of one instruction set.
+#pragma once
+
+#include "cpu/kernels/convert.hpp"
+#include "cpu/kernels/quantize.hpp"
+#include "cpu/kernels/reduce.hpp"
+#include "cpu/kernels/streamed_product.hpp"
+#include "cpu/kernels/table.hpp"
+#include "cpu/kernels/tile_product.hpp"
+
+namespace narrowbit::cpu {
+
+// At compile time, so that no code of a missing instruction set runs when the library loads.
+template <class V>
+consteval Kernels instantiate_kernels() {
+  static_assert(kChunk % (4 * V::kLanes) == 0);
+  return {
+      .lanes = V::kLanes,
+      .panel_rows = kPanelVectors * V::kLanes,
+      .tile_columns = V::kTileColumns,
+      .codes_per_word = V::kCodesPerWord,
+      .weight_offset = V::kWeightOffset,
+      .decode = decode<V>,
+      .narrow = narrow<V>,
+      .smooth = smooth<V>,
+      .extend_bounds = extend_bounds<V>,
+      .encode = encode<V>,
+      .raise_amax = raise_amax<V>,
+      .add_squared_error = add_squared_error<V>,
+      .sum_int8 = sum_int8<V>,
+      .pack_activations = pack_words<V, V::load_activation_words>,
+      .pack_weights = pack_words<V, V::load_weight_words>,
+      .transpose = transpose<V>,
+      .stream_int8 = stream<V, Int8ByInt8<V>>,
+      .stream_float_by_int8 = stream<V, FloatByCodes<V, Int8>>,
+      .stream_float_by_fp8 = stream<V, FloatByCodes<V, Fp8>>,
+      .tile_int8 = multiply_tile<V, IntegerSums<V>>,
+      .tile_float = multiply_tile<V, FloatSums<V>>,
+      .finish_row = finish_row<V>,
+  };
+}
+
+}  // namespace narrowbit::cpu

@@ -1,0 +1,117 @@
+// The loops that are compiled once for each instruction set. They work on contiguous memory and on
+// one thread; strides, blocking, threads and allocation belong to their callers.
+//
+// A "buffer" below is scratch memory with room for its count rounded up to kChunk elements, so that
+// whole vectors fit. Every other pointer is a tensor's, and is never accessed beyond its count.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/coding.hpp"
+#include "narrowbit/tensor.hpp"
+#include "problems/matrix.hpp"
+#include "problems/row_quantization.hpp"
+
+namespace narrowbit::cpu {
+
+// A cache line of codes, and a multiple of every kernel's step.
+inline constexpr std::int64_t kChunk = 64;
+
+// One vector lane of a product's operands or sums: a float, an int32 or a few packed int8 codes.
+// Only memcpy and vector loads and stores touch words, so their type can change along the way.
+using Word = std::uint32_t;
+
+// Words between two rows of a decoded weight tile, and so the most steps in one pass over a tile.
+// The tile (9 or 18 KiB) then stays in L1 while activations stream past it.
+inline constexpr std::int64_t kTileDepth = 384;
+
+// Weight rows that the few-row kernel reads side by side.
+inline constexpr std::int64_t kStreamColumns = 4;
+
+// sums[row][column] = a[row] . weights[column]
+struct StreamedProduct {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t k;
+  const Word* a;  // zero from k to the end of its chunk
+  std::int64_t a_stride;
+  const std::uint8_t* weights;
+  std::int64_t weight_stride;
+  ScaleGrid run_scales;       // if not null, multiplies the weights; floats only
+  std::int64_t first_column;  // the row of `run_scales` that belongs to the first weight row
+  Word* sums;                 // each row is a buffer
+  std::int64_t sums_stride;
+};
+
+// sums[column][row] += sum over steps of panel[step][row] . weights[column][step]
+struct TileProduct {
+  const Word* panel;    // [steps][panel_rows]
+  const Word* weights;  // [tile_columns][kTileDepth]
+  Word* sums;           // [tile_columns][panel_rows]
+  std::int64_t steps;
+  std::int64_t rows;  // those beyond may be left out
+  bool starts;        // overwrite the sums instead of adding to them
+};
+
+// out[column] = scale_sum(sums[column], a_scale, weight_scales[column], bias[column])
+struct RowEpilogue {
+  const Word* sums;  // a buffer, like the next two
+  const float* weight_scales;
+  const float* bias;
+  float a_scale;
+  bool sums_are_integers;
+  std::uint32_t excess;  // subtracted from integer sums first, modulo 2^32
+};
+
+struct Kernels {
+  int lanes;
+  int panel_rows;
+  int tile_columns;
+  int codes_per_word;
+  // What pack_weights adds to each code, for instructions that need one unsigned operand.
+  int weight_offset;
+
+  // buffer = (value - zero_point) * scale, for any float or code dtype.
+  void (*decode)(const void* source, DType dtype, std::int64_t count, float zero_point, float scale,
+                 float* buffer);
+  // Rounds to a float dtype.
+  void (*narrow)(const float* buffer, std::int64_t count, DType dtype, void* out);
+
+  // buffer = value * smoothing, which may be null. Returns the largest magnitude's bits.
+  std::uint32_t (*smooth)(const void* source, DType dtype, const float* smoothing,
+                          std::int64_t count, float* buffer);
+  // Extends `low` and `high` to cover the values.
+  void (*extend_bounds)(const float* buffer, std::int64_t count, RowRange& range);
+  // encode_value on each element.
+  void (*encode)(const float* buffer, std::int64_t count, const Coding& coding, DType dtype,
+                 bool truncates, std::uint8_t* codes);
+
+  void (*raise_amax)(const void* source, DType dtype, std::int64_t count, float* amax_buffer);
+  void (*add_squared_error)(const float* candidate, const float* reference, std::int64_t count,
+                            double* sums);
+  // Modulo 2^32.
+  std::uint32_t (*sum_int8)(const std::uint8_t* codes, std::int64_t count);
+
+  // int8 codes to words; the last word is filled up with codes of 0.
+  void (*pack_activations)(const std::uint8_t* codes, std::int64_t count, Word* buffer);
+  void (*pack_weights)(const std::uint8_t* codes, std::int64_t count, Word* buffer);
+  // `rows` is a multiple of `lanes`. Columns are moved in fours, so both sides need room for that.
+  void (*transpose)(const Word* source, std::int64_t source_stride, std::int64_t rows,
+                    std::int64_t columns, Word* out, std::int64_t out_stride);
+
+  void (*stream_int8)(const StreamedProduct& product);
+  void (*stream_float_by_int8)(const StreamedProduct& product);
+  void (*stream_float_by_fp8)(const StreamedProduct& product);
+  void (*tile_int8)(const TileProduct& product);
+  void (*tile_float)(const TileProduct& product);
+  void (*finish_row)(const RowEpilogue& epilogue, std::int64_t count, DType dtype, void* out);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;    // x86-64 builds only
+extern const Kernels kAvx512Kernels;  // x86-64 builds only
+
+// Those of active_cpu_isa(). Take them once for a whole operation: packed layouts differ.
+const Kernels& active_kernels();
+
+}  // namespace narrowbit::cpu

@@ -1,0 +1,68 @@
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/matmul/epilogue.hpp"
+#include "cpu/matmul/methods.hpp"
+#include "cpu/matmul/operands.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/scratch.hpp"
+
+namespace narrowbit::cpu {
+namespace {
+
+// Threads split the columns in multiples of this: a cache line of fp32 output.
+constexpr std::int64_t kColumnGroup = 16;
+// Multiplications that are worth another thread: about 2 us at one core's memory bandwidth.
+constexpr std::int64_t kGrainProducts = 32768;
+
+}  // namespace
+
+void multiply_streamed(const Matmul& problem, const Kernels& kernels) {
+  const std::int64_t chunk_words = kChunk / codes_per_word(problem, kernels);
+  const std::int64_t row_words = ceil_div(problem.k, kChunk) * chunk_words;
+  const Scratch<Word> a(problem.m * row_words);
+  const Scratch<std::uint32_t> excess(problem.m);
+  OperandReader reader = OperandReader::activations(problem, kernels, problem.k);
+  for (std::int64_t row = 0; row < problem.m; ++row) {
+    Word* words = a.data() + row * row_words;
+    std::fill_n(words + row_words - chunk_words, chunk_words, 0);
+    reader.read_words(row, 0, problem.k, words);
+    excess.data()[row] = reader.excess(row, 0, problem.k);
+  }
+
+  auto* stream = kernels.stream_int8;
+  if (!has_integer_sums(problem)) {
+    stream = problem.weight.dtype == DType::Int8 ? kernels.stream_float_by_int8
+                                                 : kernels.stream_float_by_fp8;
+  }
+  const auto* weights = static_cast<const std::uint8_t*>(problem.weight.data);
+  const std::int64_t groups = ceil_div(problem.n, kColumnGroup);
+  const std::int64_t grain = ceil_div(kGrainProducts, problem.m * problem.k * kColumnGroup);
+  parallel_for(groups, grain, [&](std::int64_t begin, std::int64_t end) {
+    Epilogue epilogue(problem, kernels);
+    const Scratch<Word> sums(problem.m * Epilogue::kMaxColumns);
+    const std::int64_t columns = smaller(end * kColumnGroup, problem.n) - begin * kColumnGroup;
+    for_each_run(columns, Epilogue::kMaxColumns, [&](std::int64_t first, std::int64_t count) {
+      const std::int64_t column = begin * kColumnGroup + first;
+      stream({
+          .rows = problem.m,
+          .columns = count,
+          .k = problem.k,
+          .a = a.data(),
+          .a_stride = row_words,
+          .weights = weights + problem.weight.offset(column, 0),
+          .weight_stride = problem.weight.row_stride,
+          .run_scales = problem.scales_vary_along_k() ? problem.weight_scales : ScaleGrid{},
+          .first_column = column,
+          .sums = sums.data(),
+          .sums_stride = Epilogue::kMaxColumns,
+      });
+      epilogue.select_columns(column, count);
+      for (std::int64_t row = 0; row < problem.m; ++row) {
+        epilogue.finish_row(row, sums.data() + row * Epilogue::kMaxColumns, excess.data()[row]);
+      }
+    });
+  });
+}
+
+}  // namespace narrowbit::cpu

@@ -1,0 +1,109 @@
+// AVX2 with FMA and F16C. portable.cpp says what each member does.
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "cpu/kernels/instantiate.hpp"
+#include "cpu/simd/fp8_as_fp16.hpp"
+
+namespace narrowbit::cpu {
+namespace {
+
+struct Avx2 {
+  using Floats = float __attribute__((vector_size(32)));
+  using Ints = std::int32_t __attribute__((vector_size(32)));
+  using Bits = std::uint32_t __attribute__((vector_size(32)));
+
+  static constexpr int kLanes = 8;
+  static constexpr int kRegisters = 16;
+  static constexpr int kTileColumns = 6;  // 12 sums, 2 activations, a weight and a product
+  // Codes are widened to 16 bits, because the byte instruction, vpmaddubsw, saturates.
+  static constexpr int kCodesPerWord = 2;
+  static constexpr int kWeightOffset = 0;
+
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Floats fused_multiply_add(Floats a, Floats b, Floats c) { return multiply_add(a, b, c); }
+
+  static Floats clamp(Floats values, float low, float high) {
+    return _mm256_min_ps(_mm256_max_ps(values, _mm256_set1_ps(low)), _mm256_set1_ps(high));
+  }
+
+  static Floats round_to_even(Floats values) {
+    return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  }
+
+  static Floats round_toward_zero(Floats values) {
+    return _mm256_round_ps(values, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+  }
+
+  static Ints load_int8(const std::uint8_t* source) {
+    return reinterpret_cast<Ints>(
+        _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(source))));
+  }
+
+  static Bits load_uint16(const std::uint16_t* source) {
+    return bits(_mm256_cvtepu16_epi32(load_half(source)));
+  }
+
+  static Floats load_float16(const std::uint16_t* source) {
+    return _mm256_cvtph_ps(load_half(source));
+  }
+
+  static FloatPair<Avx2> load_fp8(const std::uint8_t* source) {
+    using Halves = std::uint16_t __attribute__((vector_size(32)));
+    const __m256i halves = raw(fp8_as_fp16(reinterpret_cast<Halves>(load_weight_words(source))));
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+  }
+
+  static void store_uint16(std::uint16_t* out, Bits values) {
+    store(out, _mm_packus_epi32(_mm256_castsi256_si128(raw(values)),
+                                _mm256_extracti128_si256(raw(values), 1)));
+  }
+
+  static void store_float16(std::uint16_t* out, Floats values) {
+    store(out, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static Bits narrow_to_int8(Ints a, Ints b, Ints c, Ints d) {
+    // Packing works within each 128 bits; the permutation restores the order.
+    const __m256i packed =
+        _mm256_packs_epi16(_mm256_packs_epi32(raw(a), raw(b)), _mm256_packs_epi32(raw(c), raw(d)));
+    return bits(_mm256_permutevar8x32_epi32(packed, raw(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+  }
+
+  static Bits load_quads(const Word* source, std::int64_t stride) {
+    return bits(_mm256_set_m128i(load_half(source + stride), load_half(source)));
+  }
+
+  static Bits zip_low(Bits a, Bits b) { return bits(_mm256_unpacklo_epi32(raw(a), raw(b))); }
+  static Bits zip_high(Bits a, Bits b) { return bits(_mm256_unpackhi_epi32(raw(a), raw(b))); }
+
+  static Bits load_activation_words(const std::uint8_t* codes) {
+    return bits(_mm256_cvtepi8_epi16(load_half(codes)));
+  }
+
+  static Bits load_weight_words(const std::uint8_t* codes) { return load_activation_words(codes); }
+
+  static Bits add_dot(Bits sums, Bits weights, Bits a) {
+    return sums + bits(_mm256_madd_epi16(raw(weights), raw(a)));
+  }
+
+ private:
+  template <class Vector>
+  static __m256i raw(Vector vector) {
+    return reinterpret_cast<__m256i>(vector);
+  }
+
+  static Bits bits(__m256i vector) { return reinterpret_cast<Bits>(vector); }
+
+  static __m128i load_half(const void* source) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(source));
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = instantiate_kernels<Avx2>();
+
+}  // namespace narrowbit::cpu
