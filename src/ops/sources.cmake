@@ -1,2 +1,8 @@
 target_sources(narrowbit PRIVATE
+  src/ops/checks.cpp
+  src/ops/matmul.cpp
+  src/ops/operands.cpp
+  src/ops/quantize_blocks.cpp
+  src/ops/quantize_rows.cpp
+  src/ops/statistics.cpp
   src/ops/tensor.cpp)

@@ -1,0 +1,11 @@
+// The module's functions, as null-terminated tables.
+#pragma once
+
+#include <Python.h>
+
+namespace narrowbit::bindings {
+
+PyMethodDef* operation_methods();
+PyMethodDef* runtime_methods();
+
+}  // namespace narrowbit::bindings

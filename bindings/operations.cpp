@@ -1,0 +1,192 @@
+// One function for each operation of the core. Arguments follow the schemas in narrowbit/ops.
+#include <algorithm>
+#include <string>
+
+#include "arguments.hpp"
+#include "methods.hpp"
+#include "narrowbit/narrowbit.hpp"
+
+namespace narrowbit::bindings {
+namespace {
+
+Rounding read_rounding(Arguments& arguments) {
+  return arguments.flag() ? Rounding::Truncate : Rounding::NearestEven;
+}
+
+LinearLayer read_layer(Arguments& arguments) {
+  LinearLayer layer;
+  layer.weight = {arguments.tensor("weight"), arguments.tensor("weight_scales")};
+  layer.bias = arguments.optional_tensor("bias");
+  const std::int64_t activations = arguments.integer("activations");
+  if (activations < 0 || activations > static_cast<int>(Activations::PerGroup)) {
+    throw std::invalid_argument("linear: `activations` is unknown: " + std::to_string(activations));
+  }
+  layer.activations = static_cast<Activations>(activations);
+  layer.input_scale = arguments.optional_tensor("input_scale");
+  return layer;
+}
+
+template <class Operation, class... Values>
+PyObject* call(Operation operation, const Context& context, const Values&... values) {
+  without_gil([&] { operation(context, values...); });
+  Py_RETURN_NONE;
+}
+
+PyObject* call_quantize_rows(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView scales = arguments.tensor("scales");
+  const RowOptions options{arguments.optional_tensor("smoothing"),
+                           arguments.optional_tensor("expert_ids"),
+                           arguments.optional_tensor("expert_map"),
+                           arguments.optional_tensor("row_limit"),
+                           arguments.integer("row_limit_factor"),
+                           arguments.optional_real("max_code"),
+                           read_rounding(arguments)};
+  return call(quantize_rows, arguments.context(), input, codes, scales, options);
+}
+
+PyObject* call_quantize_rows_with_scales(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView scales = arguments.tensor("scales");
+  const TensorView codes = arguments.tensor("codes");
+  const RowOptions options{.smoothing = arguments.optional_tensor("smoothing"),
+                           .rounding = read_rounding(arguments)};
+  return call(quantize_rows_with_scales, arguments.context(), input, scales, codes, options);
+}
+
+PyObject* call_quantize_topk(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView smoothing = arguments.tensor("smoothing");
+  const TensorView ids = arguments.tensor("expert_ids");
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView scales = arguments.tensor("scales");
+  const SlotOrder order = arguments.flag() ? SlotOrder::SlotMajor : SlotOrder::TokenMajor;
+  return call(quantize_topk, arguments.context(), input, smoothing, ids, codes, scales, order,
+              read_rounding(arguments));
+}
+
+PyObject* call_quantize_rows_asymmetric(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView scales = arguments.tensor("scales");
+  const TensorView zero_points = arguments.tensor("zero_points");
+  return call(quantize_rows_asymmetric, arguments.context(), input, codes, scales, zero_points);
+}
+
+PyObject* call_quantize_static(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView scale = arguments.tensor("scale");
+  const std::optional<TensorView> zero_point = arguments.optional_tensor("zero_point");
+  const TensorView codes = arguments.tensor("codes");
+  return call(quantize_static, arguments.context(), input, scale, zero_point, codes);
+}
+
+PyObject* call_quantize_groups(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView scales = arguments.tensor("scales");
+  const GroupOptions options{arguments.integer("group_size"), arguments.real("min_amax"),
+                             arguments.flag()};
+  return call(quantize_groups, arguments.context(), input, codes, scales, options);
+}
+
+template <auto Operation>
+PyObject* call_weight_quantizer(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView scales = arguments.tensor("scales");
+  return call(Operation, arguments.context(), input, codes, scales);
+}
+
+PyObject* call_dequantize(Arguments& arguments) {
+  const QuantizedMatrix matrix{arguments.tensor("codes"), arguments.tensor("scales"),
+                               arguments.optional_tensor("zero_points")};
+  const TensorView out = arguments.tensor("out");
+  return call(dequantize, arguments.context(), matrix, out);
+}
+
+PyObject* call_scaled_matmul(Arguments& arguments) {
+  const QuantizedMatrix a{arguments.tensor("a"), arguments.tensor("a_scales"),
+                          arguments.optional_tensor("zero_points")};
+  const QuantizedMatrix weight{arguments.tensor("weight"), arguments.tensor("weight_scales"),
+                               std::nullopt, arguments.optional_tensor("weight_row_sums")};
+  const std::optional<TensorView> bias = arguments.optional_tensor("bias");
+  const TensorView out = arguments.tensor("out");
+  return call(scaled_matmul, arguments.context(), a, weight, bias, out);
+}
+
+PyObject* call_linear(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const LinearLayer layer = read_layer(arguments);
+  const TensorView out = arguments.tensor("out");
+  return call(linear, arguments.context(linear_workspace_bytes(input, layer)), input, layer, out);
+}
+
+PyObject* call_linear_kernel(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const LinearLayer layer = read_layer(arguments);
+  return PyUnicode_FromString(linear_kernel(input, layer, arguments.tensor("out")).c_str());
+}
+
+PyObject* call_column_amax(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const TensorView amax = arguments.tensor("amax");
+  return call(accumulate_column_amax, arguments.context(), input, amax);
+}
+
+PyObject* call_squared_error(Arguments& arguments) {
+  const TensorView candidate = arguments.tensor("candidate");
+  const TensorView reference = arguments.tensor("reference");
+  const TensorView sums = arguments.tensor("sums");
+  return call(accumulate_squared_error, arguments.context(), candidate, reference, sums);
+}
+
+PyObject* call_row_sums(Arguments& arguments) {
+  const TensorView codes = arguments.tensor("codes");
+  const TensorView sums = arguments.tensor("sums");
+  return call(row_sums, arguments.context(), codes, sums);
+}
+
+template <std::size_t Size>
+struct Name {
+  char text[Size]{};
+  constexpr Name(const char (&literal)[Size]) { std::copy_n(literal, Size, text); }
+};
+
+template <Name Operation, PyObject* (*Body)(Arguments&)>
+PyMethodDef method() {
+  const auto entry = +[](PyObject* /*module*/, PyObject* const* values, Py_ssize_t count) {
+    return translate_errors([&] {
+      Arguments arguments(Operation.text, values, count);
+      return Body(arguments);
+    });
+  };
+  return {Operation.text, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)),
+          METH_FASTCALL, nullptr};
+}
+
+}  // namespace
+
+PyMethodDef* operation_methods() {
+  static PyMethodDef methods[] = {
+      method<"quantize_rows", call_quantize_rows>(),
+      method<"quantize_rows_with_scales", call_quantize_rows_with_scales>(),
+      method<"quantize_topk", call_quantize_topk>(),
+      method<"quantize_rows_asymmetric", call_quantize_rows_asymmetric>(),
+      method<"quantize_static", call_quantize_static>(),
+      method<"quantize_groups", call_quantize_groups>(),
+      method<"quantize_blocks", call_weight_quantizer<quantize_blocks>>(),
+      method<"quantize_tensor", call_weight_quantizer<quantize_tensor>>(),
+      method<"dequantize", call_dequantize>(),
+      method<"scaled_matmul", call_scaled_matmul>(),
+      method<"linear", call_linear>(),
+      method<"linear_kernel", call_linear_kernel>(),
+      method<"column_amax", call_column_amax>(),
+      method<"squared_error", call_squared_error>(),
+      method<"row_sums", call_row_sums>(),
+      {}};
+  return methods;
+}
+
+}  // namespace narrowbit::bindings

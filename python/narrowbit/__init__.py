@@ -1,0 +1,37 @@
+"""Quantize models to 8 bits and run them fast, with the same bits on CPU and GPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from narrowbit import compat, ops
+    from narrowbit._checkpoint import load, save
+    from narrowbit._nn import QuantizedLinear
+    from narrowbit._quantize import quantize
+
+__all__ = ["QuantizedLinear", "compat", "load", "ops", "quantize", "save"]
+
+# Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
+_HOMES = {
+    "QuantizedLinear": "_nn",
+    "quantize": "_quantize",
+    "load": "_checkpoint",
+    "save": "_checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        value: Any = importlib.import_module("importlib.metadata").version(__name__)
+    elif name in _HOMES:
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    elif name in __all__:
+        value = importlib.import_module(f"{__name__}.{name}")
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,53 @@
+"""The checks and views that must come before outputs are allocated. The core checks the rest."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 128
+CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
+
+
+def choice(operation: str, name: str, value: object, choices: Sequence[object]) -> int:
+    """The position of `value` among `choices`."""
+    if value not in choices:
+        needed = ", ".join(repr(option) for option in choices)
+        raise ValueError(f"{operation}: `{name}` is {value!r}, but needs to be one of {needed}")
+    return choices.index(value)
+
+
+def check_tensor(operation: str, name: str, value: object, rank: int | None = None) -> None:
+    """Requires a tensor of `rank` dimensions, or without `rank` of at least one."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{operation}: `{name}` has type {type(value)}, but needs to be a tensor")
+    if value.dim() == 0 if rank is None else value.dim() != rank:
+        needed = "at least 1 dimension" if rank is None else f"{rank} dimensions"
+        raise ValueError(f"{operation}: `{name}` has shape {list(value.shape)}, but needs {needed}")
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """[..., n] as [rows, n]; a copy only if the strides allow no view."""
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., n] in a form that the row quantizers take, whose 3-D strides are free."""
+    return tensor if tensor.dim() == 3 else as_matrix(tensor)
+
+
+def empty_codes(operation: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+    choice(operation, "dtype", dtype, CODE_DTYPES)
+    return like.new_empty(like.shape, dtype=dtype)
+
+
+def empty_row_values(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return like.new_empty((*like.shape[:-1], 1), dtype=dtype)

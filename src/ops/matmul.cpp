@@ -1,0 +1,183 @@
+#include "narrowbit/matmul.hpp"
+
+#include <string>
+
+#include "ops/checks.hpp"
+#include "ops/operands.hpp"
+#include "ops/row_problems.hpp"
+
+namespace narrowbit {
+namespace {
+
+using ops::Argument;
+using ops::Call;
+
+// Everything but the scales of `a`.
+Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_matrix,
+                const std::optional<TensorView>& bias_view, const TensorView& out_view) {
+  const Argument weight = call("weight", weight_matrix.codes).dtype(ops::kMatmulCodes).rank(2);
+  if (weight_matrix.zero_points) call.fail("`weight` has zero points, but needs to be symmetric");
+  const ops::SizedMatrix a_sized = ops::as_matrix(a);
+  const ops::SizedMatrix weight_sized = ops::as_matrix(weight);
+  if (a_sized.columns != weight_sized.columns) {
+    a.fail_shape("a last size of " + std::to_string(weight_sized.columns) +
+                 " to meet `weight` of shape " + ops::shape_text(weight.view()));
+  }
+  const Argument out = call("out", out_view).dtype(ops::kFloats);
+  const ops::SizedMatrix out_sized = ops::as_matrix(out);
+  if (out_sized.rows != a_sized.rows || out_sized.columns != weight_sized.rows) {
+    out.fail_shape(std::to_string(a_sized.rows) + " rows of " + std::to_string(weight_sized.rows));
+  }
+  out.writable().apart_from(a).apart_from(weight);
+
+  Matmul problem;
+  problem.m = a_sized.rows;
+  problem.n = weight_sized.rows;
+  problem.k = a_sized.columns;
+  problem.a = a_sized.matrix;
+  problem.weight = weight_sized.matrix;
+  problem.out = out_sized.matrix;
+  problem.weight_scales =
+      ops::as_scale_grid(call("weight_scales", weight_matrix.scales), weight_sized);
+  if (bias_view) {
+    const Argument bias = call("bias", *bias_view).dtype(ops::kFloats).rank(1);
+    out.apart_from(bias);
+    problem.bias = {bias->data, bias->dtype, 0, ops::vector_stride(bias, problem.n)};
+  }
+  return problem;
+}
+
+void check_int8_limits(const Call& call, const Matmul& problem) {
+  if (problem.a.dtype != DType::Int8) return;
+  if (problem.k > kMaxInt8Depth) {
+    call.fail("`weight` has rows of " + std::to_string(problem.k) + ", but int8 sums can wrap above " +
+              std::to_string(kMaxInt8Depth));
+  }
+  if (problem.scales_vary_along_k()) {
+    call.fail("`weight` has dtype int8, but needs float8_e4m3fn when scales vary along a row");
+  }
+}
+
+// Where `linear` keeps its quantized input.
+struct Staging {
+  static constexpr std::int64_t kAlignment = 128;  // a cache line, and enough for TMA
+
+  Activations activations = Activations::Float;
+  std::int64_t row_bytes = 0;
+  std::int64_t code_bytes = 0;
+  std::int64_t scale_count = 0;
+
+  Staging(const ops::SizedMatrix& input, const LinearLayer& layer) {
+    const TensorView& weight = layer.weight.codes;
+    const bool lacks_fp8 = weight.dtype == DType::Float8E4M3 &&
+                           weight.device.kind == DeviceKind::Cuda &&
+                           !cuda::has_fp8_matmul(weight.device.index);
+    if (layer.activations == Activations::Float || lacks_fp8) return;
+    activations = layer.activations;
+    row_bytes = round_up(input.columns, kAlignment);
+    code_bytes = input.rows * row_bytes;
+    scale_count = input.rows * (activations == Activations::PerGroup
+                                    ? larger<std::int64_t>(ceil_div(input.columns, kBlockSize), 1)
+                                    : 1);
+  }
+
+  [[nodiscard]] std::size_t bytes() const {
+    return scale_count == 0 ? 0 : kAlignment + code_bytes + scale_count * sizeof(float);
+  }
+};
+
+struct LinearPlan {
+  ops::SizedMatrix input;
+  Staging staging;
+  Matmul matmul;  // its quantized operand has a layout, but no address yet
+};
+
+LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLayer& layer,
+                       const TensorView& out) {
+  const Argument input = call("input", input_view).dtype(ops::kFloats);
+  Matmul problem = describe(call, input, layer.weight, layer.bias, out);
+  if (layer.input_scale.has_value() != (layer.activations == Activations::Static)) {
+    call.fail("`input_scale` is needed for static activations, and for no others");
+  }
+  if (layer.input_scale) call("input_scale", *layer.input_scale).dtype(DType::Float32).elements(1);
+  const ops::SizedMatrix sized{problem.m, problem.k, problem.a};
+  const Staging staging(sized, layer);
+  if (staging.activations != Activations::Float) {
+    problem.a = {nullptr, problem.weight.dtype, staging.row_bytes};
+    // Column-major, so that a tile's scales for one run of K are adjacent.
+    problem.a_scales = {nullptr, 1, staging.scale_count > problem.m ? problem.m : 0};
+  }
+  check_int8_limits(call, problem);
+  return {sized, staging, problem};
+}
+
+void quantize_input(LinearPlan& plan, const LinearLayer& layer, Device device,
+                    const Context& context) {
+  const auto misalignment = reinterpret_cast<std::uintptr_t>(context.workspace) % Staging::kAlignment;
+  char* codes = static_cast<char*>(context.workspace) + (Staging::kAlignment - misalignment);
+  const Matrix scales{codes + plan.staging.code_bytes, DType::Float32, 1, plan.input.rows};
+  plan.matmul.a.data = codes;
+  plan.matmul.a_scales.data = static_cast<const float*>(scales.data);
+  if (plan.staging.activations == Activations::PerGroup && plan.input.columns > 0) {
+    ops::run_groups(plan.input, plan.matmul.a, scales, {}, device, context);
+    return;
+  }
+  RowQuantization problem = ops::per_row_problem(plan.input, plan.matmul.a, scales);
+  if (layer.input_scale) ops::use_static_scale(problem, layer.input_scale->data, nullptr);
+  ops::run(problem, device, context);
+}
+
+}  // namespace
+
+void scaled_matmul(const Context& context, const QuantizedMatrix& a_matrix,
+                   const QuantizedMatrix& weight, const std::optional<TensorView>& bias,
+                   const TensorView& out) {
+  Call call("scaled_matmul");
+  const Argument a = call("a", a_matrix.codes);
+  Matmul problem = describe(call, a, weight, bias, out);
+  a.dtype(problem.weight.dtype);
+  problem.a_scales =
+      ops::as_scale_grid(call("a_scales", a_matrix.scales), {problem.m, problem.k, problem.a});
+  if (a_matrix.zero_points) {
+    problem.zero_points =
+        ops::as_zero_points(call("zero_points", *a_matrix.zero_points), a, problem.m);
+    if (!weight.row_sums) call.fail("`zero_points` was given, so `weight_row_sums` is needed too");
+    const Argument sums = call("weight_row_sums", *weight.row_sums).dtype(DType::Int32);
+    problem.weight_row_sums = {static_cast<const std::int32_t*>(sums->data),
+                               ops::vector_stride(sums, problem.n)};
+  }
+  check_int8_limits(call, problem);
+  if (problem.m > 0 && problem.n > 0) ops::run(problem, call.device(), context);
+}
+
+void linear(const Context& context, const TensorView& input, const LinearLayer& layer,
+            const TensorView& out) {
+  Call call("linear");
+  LinearPlan plan = plan_linear(call, input, layer, out);
+  if (plan.matmul.m == 0 || plan.matmul.n == 0) return;
+  if (plan.staging.activations != Activations::Float) {
+    const std::size_t available = context.workspace == nullptr ? 0 : context.workspace_bytes;
+    if (available < plan.staging.bytes()) {
+      call.fail("`workspace` has " + std::to_string(available) + " bytes, but needs " +
+                std::to_string(plan.staging.bytes()));
+    }
+    quantize_input(plan, layer, call.device(), context);
+  }
+  ops::run(plan.matmul, call.device(), context);
+}
+
+std::size_t linear_workspace_bytes(const TensorView& input, const LinearLayer& layer) {
+  Call call("linear");
+  return Staging(ops::as_matrix(call("input", input)), layer).bytes();
+}
+
+std::string linear_kernel(const TensorView& input, const LinearLayer& layer,
+                          const TensorView& out) {
+  Call call("linear");
+  const Matmul problem = plan_linear(call, input, layer, out).matmul;
+  if (problem.m == 0 || problem.n == 0) return "none";
+  return call.device().kind == DeviceKind::Cpu ? cpu::kernel_name(problem)
+                                               : cuda::kernel_name(problem, call.device().index);
+}
+
+}  // namespace narrowbit

@@ -1,0 +1,50 @@
+#include "narrowbit/statistics.hpp"
+
+#include <string>
+
+#include "ops/checks.hpp"
+#include "ops/operands.hpp"
+
+namespace narrowbit {
+
+using ops::Argument;
+using ops::Call;
+
+void accumulate_column_amax(const Context& context, const TensorView& input_view,
+                            const TensorView& amax) {
+  Call call("column_amax");
+  const Argument input = call("input", input_view).dtype(ops::kFloats).rank(2);
+  const auto [rows, columns, values] = ops::as_matrix(input);
+  call("amax", amax).dtype(DType::Float32).shape({columns}).contiguous().apart_from(input);
+  if (input->numel() == 0) return;
+  ops::run(ColumnAmax{rows, columns, values, static_cast<float*>(amax.data)}, call.device(),
+           context);
+}
+
+void accumulate_squared_error(const Context& context, const TensorView& candidate_view,
+                              const TensorView& reference_view, const TensorView& sums) {
+  Call call("squared_error");
+  const Argument candidate = call("candidate", candidate_view).dtype(ops::kFloats).rank(2);
+  const Argument reference =
+      call("reference", reference_view).dtype(ops::kFloats).shaped_like(candidate);
+  call("sums", sums).dtype(DType::Float64).shape({2}).contiguous();
+  if (candidate->numel() == 0) return;
+  const auto [rows, columns, values] = ops::as_matrix(candidate);
+  ops::run(SquaredError{rows, columns, values, ops::as_matrix(reference).matrix,
+                        static_cast<double*>(sums.data)},
+           call.device(), context);
+}
+
+void row_sums(const Context& context, const TensorView& codes_view, const TensorView& sums) {
+  constexpr std::int64_t kMaxColumns = std::int64_t{1} << 24;  // times -128 still fits int32
+  Call call("row_sums");
+  const Argument codes = call("codes", codes_view).dtype(DType::Int8).rank(2);
+  const auto [rows, columns, values] = ops::as_matrix(codes);
+  if (columns > kMaxColumns) codes.fail_shape("at most " + std::to_string(kMaxColumns) + " columns");
+  call("sums", sums).dtype(DType::Int32).shape({rows}).contiguous().apart_from(codes);
+  if (rows == 0) return;
+  ops::run(RowSums{rows, columns, values, static_cast<std::int32_t*>(sums.data)}, call.device(),
+           context);
+}
+
+}  // namespace narrowbit
