@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from narrowbit._library import native
+
+CPU_ISAS = ["portable", "avx2", "avx512"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hub: downloads a model from Hugging Face")
+
+
+def require_cuda():
+    info = native.cuda_info()
+    if not info["devices"] or not torch.cuda.is_available():
+        pytest.skip(f"needs a GPU: {info['problem'] or 'PyTorch sees none'}")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        require_cuda()
+    return request.param
+
+
+@pytest.fixture(params=[*CPU_ISAS, "cuda", "cuda-sm80"])
+def backend(request):
+    """The name of a device, with each of its code paths switched on in turn."""
+    if request.param in CPU_ISAS:
+        info = native.cpu_info()
+        if CPU_ISAS.index(request.param) > CPU_ISAS.index(info["best_isa"]):
+            pytest.skip(f"this processor lacks {request.param}")
+        native.limit_cpu_isa(request.param)
+        yield "cpu"
+        native.limit_cpu_isa(info["active_isa"])
+    else:
+        require_cuda()
+        was_forced = native.cuda_info()["devices"][0]["path"] == "sm80"
+        native.force_sm80_path(request.param == "cuda-sm80")
+        yield "cuda"
+        native.force_sm80_path(was_forced)
+
+
+@pytest.fixture
+def cuda():
+    require_cuda()
+    return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
