@@ -1,24 +1,26 @@
 // Picks the method for a matmul.
+#include <cstdint>
 #include <string>
 
 #include "cpu/backend.hpp"
 #include "cpu/matmul/methods.hpp"
-#include "cpu/matmul/operands.hpp"
 #include "narrowbit/runtime.hpp"
 
 namespace narrowbit::cpu {
 namespace {
 
-bool is_streamed(const Matmul& problem, const Kernels& kernels) {
-  // Below one whole panel, tiles leave lanes idle and do not earn back their decoding.
-  return problem.m < kernels.panel_rows && problem.k > 0 && problem.weight.column_stride == 1;
+// Streaming decodes the weight again for every four rows. Measured with AVX2, tiles catch up here.
+constexpr std::int64_t kFewestTiledRows = 16;
+
+bool is_streamed(const Matmul& problem) {
+  return problem.m < kFewestTiledRows && problem.k > 0 && problem.weight.column_stride == 1;
 }
 
 }  // namespace
 
 void run(const Matmul& problem) {
   const Kernels& kernels = active_kernels();
-  if (is_streamed(problem, kernels)) {
+  if (is_streamed(problem)) {
     multiply_streamed(problem, kernels);
   } else {
     multiply_tiled(problem, kernels);
@@ -30,7 +32,7 @@ std::string kernel_name(const Matmul& problem) {
   name += problem.weight.dtype == DType::Int8 ? " int8" : " fp8";
   if (problem.is_weight_only()) name += " weight-only";
   if (problem.scales_vary_along_k()) name += " block-scaled";
-  return name + (is_streamed(problem, active_kernels()) ? " streamed" : " tiled");
+  return name + (is_streamed(problem) ? " streamed" : " tiled");
 }
 
 }  // namespace narrowbit::cpu

@@ -12,6 +12,8 @@ namespace {
 
 // Threads split the columns in multiples of this: a cache line of fp32 output.
 constexpr std::int64_t kColumnGroup = 16;
+// Enough for long streams, while the sums stay in cache.
+constexpr std::int64_t kMaxStreamedColumns = 1024;
 // Multiplications that are worth another thread: about 2 us at one core's memory bandwidth.
 constexpr std::int64_t kGrainProducts = 32768;
 
@@ -40,9 +42,10 @@ void multiply_streamed(const Matmul& problem, const Kernels& kernels) {
   const std::int64_t grain = ceil_div(kGrainProducts, problem.m * problem.k * kColumnGroup);
   parallel_for(groups, grain, [&](std::int64_t begin, std::int64_t end) {
     Epilogue epilogue(problem, kernels);
-    const Scratch<Word> sums(problem.m * Epilogue::kMaxColumns);
     const std::int64_t columns = smaller(end * kColumnGroup, problem.n) - begin * kColumnGroup;
-    for_each_run(columns, Epilogue::kMaxColumns, [&](std::int64_t first, std::int64_t count) {
+    const std::int64_t sums_stride = round_up(smaller(columns, kMaxStreamedColumns), kChunk);
+    const Scratch<Word> sums(problem.m * sums_stride);
+    for_each_run(columns, kMaxStreamedColumns, [&](std::int64_t first, std::int64_t count) {
       const std::int64_t column = begin * kColumnGroup + first;
       stream({
           .rows = problem.m,
@@ -55,12 +58,14 @@ void multiply_streamed(const Matmul& problem, const Kernels& kernels) {
           .run_scales = problem.scales_vary_along_k() ? problem.weight_scales : ScaleGrid{},
           .first_column = column,
           .sums = sums.data(),
-          .sums_stride = Epilogue::kMaxColumns,
+          .sums_stride = sums_stride,
       });
-      epilogue.select_columns(column, count);
-      for (std::int64_t row = 0; row < problem.m; ++row) {
-        epilogue.finish_row(row, sums.data() + row * Epilogue::kMaxColumns, excess.data()[row]);
-      }
+      for_each_run(count, Epilogue::kMaxColumns, [&](std::int64_t part, std::int64_t size) {
+        epilogue.select_columns(column + part, size);
+        for (std::int64_t row = 0; row < problem.m; ++row) {
+          epilogue.finish_row(row, sums.data() + row * sums_stride + part, excess.data()[row]);
+        }
+      });
     });
   });
 }

@@ -17,7 +17,8 @@ namespace {
 // Rows that share one decoding of the weight. One pass over them reads 192 KiB and adds to 96 KiB
 // of sums, which an L2 of 512 KiB holds.
 constexpr std::int64_t kBlockRows = 128;
-// Bounds the packed activations (8 MiB) however many rows there are.
+// A slab is the fewest blocks whose packed activations reach this size (8 MiB), so scratch memory
+// does not grow with the number of rows.
 constexpr std::int64_t kSlabWords = std::int64_t{2} << 20;
 // Multiplications that are worth another thread: about 5 us.
 constexpr std::int64_t kGrainProducts = 262144;

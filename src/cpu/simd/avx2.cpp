@@ -13,6 +13,8 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = std::int32_t __attribute__((vector_size(32)));
   using Bits = std::uint32_t __attribute__((vector_size(32)));
+  using Halves = std::uint16_t __attribute__((vector_size(32)));
+  using StagedFp8 = Fp8AsFp16<Avx2>;
 
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
@@ -49,11 +51,8 @@ struct Avx2 {
     return _mm256_cvtph_ps(load_half(source));
   }
 
-  static FloatPair<Avx2> load_fp8(const std::uint8_t* source) {
-    using Halves = std::uint16_t __attribute__((vector_size(32)));
-    const __m256i halves = raw(fp8_as_fp16(reinterpret_cast<Halves>(load_weight_words(source))));
-    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+  static Halves load_int8_halves(const std::uint8_t* source) {
+    return reinterpret_cast<Halves>(_mm256_cvtepi8_epi16(load_half(source)));
   }
 
   static void store_uint16(std::uint16_t* out, Bits values) {
@@ -80,13 +79,15 @@ struct Avx2 {
   static Bits zip_high(Bits a, Bits b) { return bits(_mm256_unpackhi_epi32(raw(a), raw(b))); }
 
   static Bits load_activation_words(const std::uint8_t* codes) {
-    return bits(_mm256_cvtepi8_epi16(load_half(codes)));
+    return reinterpret_cast<Bits>(load_int8_halves(codes));
   }
 
   static Bits load_weight_words(const std::uint8_t* codes) { return load_activation_words(codes); }
 
   static Bits add_dot(Bits sums, Bits weights, Bits a) {
-    return sums + bits(_mm256_madd_epi16(raw(weights), raw(a)));
+    sums += bits(_mm256_madd_epi16(raw(weights), raw(a)));
+    asm("" : "+x"(sums));  // or GCC regroups the additions of a loop and runs out of registers
+    return sums;
   }
 
  private:

@@ -23,6 +23,8 @@ struct Avx512 {
   using Floats = float __attribute__((vector_size(64)));
   using Ints = std::int32_t __attribute__((vector_size(64)));
   using Bits = std::uint32_t __attribute__((vector_size(64)));
+  using Halves = std::uint16_t __attribute__((vector_size(64)));
+  using StagedFp8 = Fp8AsFp16<Avx512>;
 
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
@@ -57,12 +59,8 @@ struct Avx512 {
     return _mm512_cvtph_ps(load_half(source));
   }
 
-  static FloatPair<Avx512> load_fp8(const std::uint8_t* source) {
-    using Halves = std::uint16_t __attribute__((vector_size(64)));
-    const __m512i halves =
-        raw(fp8_as_fp16(reinterpret_cast<Halves>(_mm512_cvtepi8_epi16(load_half(source)))));
-    return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)),
-            _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+  static Halves load_int8_halves(const std::uint8_t* source) {
+    return reinterpret_cast<Halves>(_mm512_cvtepi8_epi16(load_half(source)));
   }
 
   static void store_uint16(std::uint16_t* out, Bits values) {

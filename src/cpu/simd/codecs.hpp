@@ -9,7 +9,7 @@
 
 namespace narrowbit::cpu {
 
-// V::load_fp8 gives values divided by this: it reads fp8 bits as fp16, whose bias is larger by 8.
+// V::StagedFp8 gives values divided by this: it reads fp8 bits as fp16, whose bias is larger by 8.
 inline constexpr float kFp8LoadDivisor = 256;
 
 template <class V>
@@ -35,7 +35,9 @@ NARROWBIT_INLINE FloatPair<V> load_pair(Int8 /*format*/, const std::uint8_t* sou
 
 template <class V>
 NARROWBIT_INLINE FloatPair<V> load_pair(Fp8 /*format*/, const std::uint8_t* source) {
-  const FloatPair<V> divided = V::load_fp8(source);
+  typename V::StagedFp8 staged;
+  staged.stage(source);
+  const FloatPair<V> divided = staged.widen();
   return {divided.low * kFp8LoadDivisor, divided.high * kFp8LoadDivisor};
 }
 
@@ -90,7 +92,7 @@ NARROWBIT_INLINE void load_row(Format format, const void* row, std::int64_t coun
   visit(i, load_pair<V>(format, last.elements));
 }
 
-// The encoders return codes as signed bytes, which V::store_int8 narrows.
+// The encoders return codes as signed bytes, for V::narrow_to_int8.
 
 // `whole` must hold whole numbers.
 template <class V>

@@ -63,10 +63,17 @@ struct Portable {
                   Float16::decode(source[2]), Float16::decode(source[3])};
   }
 
-  // Values divided by kFp8LoadDivisor.
-  static FloatPair<Portable> load_fp8(const std::uint8_t* source) {
-    return {divided_fp8(load_int8(source)), divided_fp8(load_int8(source + kLanes))};
-  }
+  // Decodes two vectors of fp8 codes in two steps, which run best with other work between them.
+  struct StagedFp8 {
+    const std::uint8_t* codes;
+
+    void stage(const std::uint8_t* source) { codes = source; }
+
+    // Values divided by kFp8LoadDivisor.
+    [[nodiscard]] FloatPair<Portable> widen() const {
+      return {divided_fp8(load_int8(codes)), divided_fp8(load_int8(codes + kLanes))};
+    }
+  };
 
   // Each lane must fit.
   static void store_uint16(std::uint16_t* out, Bits values) {

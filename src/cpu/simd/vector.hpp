@@ -94,9 +94,10 @@ NARROWBIT_INLINE void transpose_quads(Bits<V> (&rows)[4]) {
   rows[3] = V::zip_high(even_high, odd_high);
 }
 
-// Writes the sums of the lanes of four vectors, of floats or of bits, to four words.
+// Writes the sums of the lanes of four vectors, of floats or of bits, to words `stride` apart.
 template <class V, class Vector>
-NARROWBIT_INLINE void store_lane_sums(void* out, const Vector (&vectors)[4]) {
+NARROWBIT_INLINE void store_lane_sums(std::uint32_t* out, std::int64_t stride,
+                                      const Vector (&vectors)[4]) {
   Bits<V> turned[4];
   for (int i = 0; i < 4; ++i) turned[i] = reinterpret_cast<Bits<V>>(vectors[i]);
   transpose_quads<V>(turned);
@@ -105,7 +106,7 @@ NARROWBIT_INLINE void store_lane_sums(void* out, const Vector (&vectors)[4]) {
   for (int i = 0; i < 4; ++i) {
     auto sum = partial[i];
     for (int lane = i + 4; lane < V::kLanes; lane += 4) sum += partial[lane];
-    std::memcpy(static_cast<std::uint32_t*>(out) + i, &sum, sizeof sum);
+    std::memcpy(out + i * stride, &sum, sizeof sum);
   }
 }
 
