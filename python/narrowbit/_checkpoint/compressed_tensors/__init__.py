@@ -1,0 +1,7 @@
+"""The compressed-tensors format, which transformers and vLLM read."""
+
+from narrowbit._checkpoint.compressed_tensors.reader import read
+from narrowbit._checkpoint.compressed_tensors.spelling import METHOD
+from narrowbit._checkpoint.compressed_tensors.writer import write
+
+__all__ = ["METHOD", "read", "write"]

@@ -1,0 +1,55 @@
+"""Writes the `quantization_config` block."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from narrowbit._checkpoint.compressed_tensors import spelling
+from narrowbit._checkpoint.description import Layer, Layout
+from narrowbit._nn.schemes import Scheme
+
+
+def write(layout: Layout) -> dict[str, Any]:
+    schemes = list(dict.fromkeys(layout.quantized.values()))
+    # vLLM tries a class before the names of a fused projection's parts, so a class can only stand
+    # alone. It would also take in the task head of whoever loads a bare base model.
+    by_class = len(schemes) == 1 and not layout.has_conv1d and not layout.optional_prefix
+    groups = {}
+    for index, scheme in enumerate(schemes):
+        members = (layer for layer, own in layout.quantized.items() if own == scheme)
+        targets = ["Linear"] if by_class else _patterns(members, layout.optional_prefix)
+        groups[f"group_{index}"] = _group(scheme, targets, layout.has_conv1d)
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": spelling.METHOD,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": _patterns(layout.float_layers, layout.optional_prefix)
+        + _patterns(layout.float_experts, layout.optional_prefix, tail=r"(\..*)?"),
+        "kv_cache_scheme": None,
+    }
+
+
+def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, Any]:
+    element = {"num_bits": 8, "type": spelling.TYPES[scheme.dtype], "symmetric": True}
+    weights = element | spelling.WEIGHTS[scheme.granularity]
+    if has_conv1d:
+        weights[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
+    activations = spelling.ACTIVATIONS.get(scheme.activations)
+    return {
+        "targets": targets,
+        "format": f"{element['type']}-quantized",
+        "weights": weights,
+        "input_activations": activations and element | activations,
+        "output_activations": None,
+    }
+
+
+def _patterns(layers: Iterable[Layer], prefix: str, tail: str = "") -> list[str]:
+    # Both names of a renamed layer: transformers matches the model's, and vLLM the files'.
+    names = [name for layer in layers for name in layer.names]
+    if not prefix and not tail:
+        return names
+    head = rf"({re.escape(prefix)}\.)?" if prefix else ""
+    return [f"re:{head}{re.escape(name)}{tail}$" for name in names]

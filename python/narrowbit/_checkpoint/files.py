@@ -1,0 +1,148 @@
+"""Finds a checkpoint's files in a folder or on the hub, and reads their headers."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.utils.hub import cached_file
+
+from narrowbit._checkpoint.description import CheckpointError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    name: str
+    dtype: str  # as safetensors spells it: I8, F8_E4M3, BF16
+    shape: tuple[int, ...]
+
+    def read(self) -> torch.Tensor:
+        with safe_open(self.file, framework="pt") as opened:
+            tensor: torch.Tensor = opened.get_tensor(self.name)
+        return tensor
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: tensor {self.name} {problem}")
+
+
+class Source:
+    """A folder or a hub id, with the `from_pretrained` options that choose its files."""
+
+    def __init__(self, name: str | os.PathLike[str], **options: Any) -> None:
+        name = os.path.expanduser(name)
+        # Absolute, as offloaded layers read the files long after loading.
+        self.name = os.path.abspath(name) if os.path.isdir(name) else name
+        self._variant = options.get("variant")
+        self._download = {key: options[key] for key in _DOWNLOAD_OPTIONS if options.get(key)}
+
+    def config_file(self) -> Path:
+        if os.path.isfile(self.name):
+            raise NotADirectoryError(f"{self.name} is a file; give the model's folder")
+        is_folder = os.path.isdir(self.name)
+        if not is_folder and not _HUB_ID.fullmatch(self.name):
+            raise FileNotFoundError(f"model folder {self.name!r} does not exist")
+        try:
+            file = self.find("config.json", explain_absence=True)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub did not provide it: {cause}"
+            ) from error
+        if file is None:
+            raise FileNotFoundError(f"{self.name} has no config.json, so it is not a model")
+        return file
+
+    def weight_files(self) -> list[Path]:
+        suffix = f".{self._variant}" if self._variant else ""
+        if single := self.find(f"model{suffix}.safetensors"):
+            return [single]
+        index = self.find(f"model.safetensors.index{suffix}.json")
+        if index is None:
+            raise FileNotFoundError(
+                f"{self.name} has no model{suffix}.safetensors and no index of shards; "
+                "narrowbit reads only safetensors"
+            )
+        shards = []
+        for name in _shard_names(index):
+            shard = self.find(name)
+            if shard is None:
+                raise FileNotFoundError(f"{index}: shard {name} is missing")
+            shards.append(shard)
+        return shards
+
+    def find(self, name: str, *, explain_absence: bool = False) -> Path | None:
+        """The file's path, or None. With `explain_absence`, the hub's own error is raised."""
+        if os.path.isdir(self.name):
+            path = Path(self.name, self._download.get("subfolder", ""), name)
+            return path if path.is_file() else None
+        found = cached_file(
+            self.name, name, _raise_exceptions_for_missing_entries=explain_absence, **self._download
+        )
+        return None if found is None else Path(found)
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    data = file.read_bytes()
+    # transformers reads these files again after us, and only as plain UTF-8.
+    if (encoding := json.detect_encoding(data)) != "utf-8":
+        found = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding}"
+        raise CheckpointError(f"{file} {found}; save it as UTF-8 without a byte-order mark")
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def read_headers(files: Iterable[str | Path]) -> dict[str, StoredTensor]:
+    """Lists the tensors by name. safetensors checks each file's length against its header."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in map(Path, files):
+        try:
+            with safe_open(file, framework="pt") as opened:
+                names = opened.keys()
+                for name in names:
+                    header = opened.get_slice(name)
+                    tensor = StoredTensor(file, name, header.get_dtype(), tuple(header.get_shape()))
+                    if name in tensors:
+                        raise tensor.error(f"is also in {tensors[name].file.name}")
+                    tensors[name] = tensor
+        except SafetensorError as error:
+            raise CheckpointError(f"{file} {_diagnose(file)} ({error})") from None
+    return tensors
+
+
+def common_place(files: Sequence[str | Path]) -> Path:
+    """What to name in an error about a tensor that is in none of the files."""
+    return Path(files[0]) if len(files) == 1 else Path(files[0]).parent
+
+
+def _diagnose(file: Path) -> str:
+    with file.open("rb") as opened:
+        if opened.read(32).startswith(b"version https://git-lfs"):
+            return "is a Git LFS pointer; run `git lfs pull`"
+    return "is truncated or damaged"
+
+
+def _shard_names(index: Path) -> list[str]:
+    content = read_json_object(index)
+    weight_map = content.get("weight_map")
+    if not (weight_map and isinstance(weight_map, dict) and "metadata" in content):
+        raise CheckpointError(f"{index} must hold a weight_map and metadata")
+    for tensor, name in weight_map.items():
+        if not (isinstance(name, str) and name.endswith(".safetensors") and "/" not in name):
+            raise CheckpointError(
+                f"{index}: tensor {tensor} is in {name!r}, not in a safetensors file of this folder"
+            )
+    return sorted(set(weight_map.values()))

@@ -1,0 +1,164 @@
+"""Puts a checkpoint's folder in place all at once, or not at all."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+# What belongs to a checkpoint and goes when it is replaced. A stale tokenizer would be as harmful
+# as a stale shard. Anything else in the folder is the user's, and is kept.
+_CHECKPOINT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+def check_destination(folder: str | os.PathLike[str], *, force: bool, source: str) -> Path:
+    """Returns the folder's real path, or raises if a checkpoint may not be written there."""
+    if not os.fspath(folder):
+        raise ValueError("the output folder's name is empty")
+    target = Path(folder).expanduser().resolve()
+    if target.is_dir():
+        _check_replaceable(target, force, source)
+    elif target.exists():
+        raise NotADirectoryError(f"{target} is a file, but the output must be a folder")
+    parent = next(path for path in target.parents if path.exists())
+    if not parent.is_dir():
+        raise NotADirectoryError(f"cannot create {target}: {parent} is a file")
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot create {target}: {parent} is not writable")
+    return target
+
+
+@contextlib.contextmanager
+def staged_folder(folder: str | os.PathLike[str], *, force: bool, source: str) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `folder` if the block ends normally."""
+    target = check_destination(folder, force=force, source=source)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, for a rename within one file system. The files lie one level down, so what
+    # a killed process leaves here is not a checkpoint.
+    scratch = Path(tempfile.mkdtemp(prefix=f"{target.name[:100]}.partial-", dir=target.parent))
+    try:
+        staged = scratch / "incomplete"
+        staged.mkdir()
+        yield staged
+        for path in (*staged.rglob("*"), staged):
+            _flush(path)
+        # Writing takes a while, and the folder may have appeared meanwhile.
+        check_destination(target, force=force, source=source)
+        if force and target.is_dir():
+            _keep_other_files(target, staged)
+            _swap(staged, target)
+        else:
+            staged.rename(target)  # fails unless the target is absent or empty
+        _flush(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_replaceable(target: Path, force: bool, source: str) -> None:
+    if source and os.path.isdir(source) and _holds(target, Path(source)):
+        raise FileExistsError(f"{target} holds the source model; choose another folder")
+    if os.path.ismount(target) or _holds(target, Path.cwd()):
+        raise FileExistsError(
+            f"{target} is a mount point or holds the working directory, so it cannot be replaced "
+            "in one step; choose a new folder inside it"
+        )
+    if not any(target.iterdir()):
+        return
+    config = target / "config.json"
+    weights = ("model.safetensors", "model.safetensors.index.json")
+    if not (config.is_file() and any((target / name).is_file() for name in weights)):
+        raise FileExistsError(
+            f"{target} is not empty and is not a checkpoint, so even force does not replace it"
+        )
+    if config.is_symlink():
+        raise FileExistsError(f"{target} holds links into a model cache; choose another folder")
+    if not force:
+        raise FileExistsError(f"{target} already exists; --force (force=True) replaces it")
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    path = path.resolve()
+    return any(folder.samefile(ancestor) for ancestor in (path, *path.parents))
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    written = set(os.listdir(new))
+
+    def replaced(directory: str, names: list[str]) -> list[str]:
+        if Path(directory) != old:
+            return []
+        return [
+            name
+            for name in names
+            if name in written or any(fnmatchcase(name, own) for own in _CHECKPOINT_FILES)
+        ]
+
+    shutil.copytree(
+        old, new, symlinks=True, ignore=replaced, copy_function=_link_or_copy, dirs_exist_ok=True
+    )
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
+
+
+def _swap(staged: Path, target: Path) -> None:
+    if _exchange(staged, target):
+        return
+    # Outside the scratch folder, so that no clean-up can take the old checkpoint while it is the
+    # only one.
+    previous = staged.parent.with_name(f"{staged.parent.name}.previous")
+    target.rename(previous)
+    try:
+        staged.rename(target)
+    except BaseException:
+        previous.rename(target)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, where the kernel and the file system can."""
+    at_fdcwd, rename_exchange = -100, 2
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return bool(renameat2(at_fdcwd, bytes(first), at_fdcwd, bytes(second), rename_exchange) == 0)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if path.is_file():  # some file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)

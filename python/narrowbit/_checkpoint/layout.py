@@ -1,0 +1,56 @@
+"""Describes a quantized model for a format's writer."""
+
+import sys
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from narrowbit._checkpoint import names
+from narrowbit._checkpoint.description import Layer, Layout
+from narrowbit._nn import QuantizedLinear
+
+# vLLM runs each of these sets as one layer.
+_FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def quantized_layers(model: torch.nn.Module) -> dict[str, QuantizedLinear]:
+    modules = model.named_modules()
+    return {path: module for path, module in modules if isinstance(module, QuantizedLinear)}
+
+
+def describe(model: PreTrainedModel) -> Layout:
+    layout = Layout(optional_prefix=model.base_model_prefix if model.base_model is model else "")
+    modules = dict(model.named_modules())
+    linear = [p for p, m in modules.items() if isinstance(m, QuantizedLinear | torch.nn.Linear)]
+    experts = [p for p, m in modules.items() if _is_stacked_experts(p, m)]
+    saved = names.saved_paths(model, linear + experts) or {}
+    for path in linear + experts:
+        layer = Layer(tuple(dict.fromkeys((path, saved.get(path, path)))))
+        if isinstance(module := modules[path], QuantizedLinear):
+            layout.quantized[layer] = module.scheme
+            layout.has_conv1d |= _is_built_from_conv1d(modules[path.rpartition(".")[0]])
+        else:
+            (layout.float_experts if path in experts else layout.float_layers).append(layer)
+    return layout
+
+
+def split_fused_projections(layout: Layout) -> list[str]:
+    """Names the modules whose projections vLLM would fuse, but whose schemes differ."""
+    schemes = dict.fromkeys(layout.float_layers) | layout.quantized
+    found: dict[tuple[str, tuple[str, ...]], set[object]] = {}
+    for layer, scheme in schemes.items():
+        parent, _, name = layer.names[0].rpartition(".")
+        for parts in _FUSED_PROJECTIONS:
+            if name in parts:
+                found.setdefault((parent, parts), set()).add(scheme)
+    return [f"{parent} ({', '.join(parts)})" for (parent, parts), s in found.items() if len(s) > 1]
+
+
+def _is_stacked_experts(path: str, module: torch.nn.Module) -> bool:
+    return path.endswith(".experts") and any(p.ndim == 3 for p in module.parameters(recurse=False))
+
+
+def _is_built_from_conv1d(parent: torch.nn.Module) -> bool:
+    # The replaced layer is gone, but its parent's source file still imports the class.
+    return getattr(sys.modules.get(type(parent).__module__), "Conv1D", None) is Conv1D

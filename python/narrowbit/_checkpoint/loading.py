@@ -1,0 +1,126 @@
+"""`narrowbit.load`."""
+
+import os
+from pathlib import Path
+from typing import Any, cast
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from narrowbit._checkpoint.description import CheckpointError
+from narrowbit._checkpoint.files import Source, common_place, read_headers, read_json_object
+from narrowbit._checkpoint.formats import read_block
+from narrowbit._checkpoint.quantizer import METHOD, take_blocks
+from narrowbit._checkpoint.validation import check_float_tensors
+
+_SHARED_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+_REFUSED_OPTIONS = {
+    "config": "pass the values to change as keywords",
+    "quantization_config": "the checkpoint's own is used; quantize a float model after loading",
+    "gguf_file": "narrowbit reads only safetensors",
+    "state_dict": "narrowbit reads only safetensors",
+    "output_loading_info": "a missing tensor is an error",
+    "tp_plan": "tensor parallelism is not supported",
+    "tp_size": "tensor parallelism is not supported",
+    "distributed_config": "tensor parallelism is not supported",
+}
+
+
+def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreTrainedModel:
+    """Loads a transformers model from a folder or a hub id, with the class that its config names.
+
+    Quantized layers go straight into `QuantizedLinear`; a float checkpoint gives a float model.
+    Options such as `dtype` and `device_map` are those of `from_pretrained`. A checkpoint that is
+    damaged, or needs something that narrowbit lacks, raises `ValueError`.
+    """
+    options = {"trust_remote_code": False, **from_pretrained_options}
+    _check_options(options)
+    files = Source(source, **options)
+    config_file = files.config_file()
+    config, options = _read_config(files.name, config_file, options)
+
+    block = next(iter(take_blocks(config)), None)
+    if block is not None:
+        read_block(block, config_file)  # refuse before the weights are downloaded
+        config.quantization_config = {"quant_method": METHOD, "stored": block}
+    if generation_file := files.find("generation_config.json"):
+        read_json_object(generation_file)  # transformers would go on without its stop tokens
+    weight_files = files.weight_files()
+    stored = read_headers(weight_files)
+    if block is None:
+        check_float_tensors(stored.values())
+
+    # We name the mismatched tensor ourselves, where transformers only points to its log.
+    forgiving = options.pop("ignore_mismatched_sizes", False)
+    options |= {"use_safetensors": True, "ignore_mismatched_sizes": True}
+    model, report = _model_class(config, options["trust_remote_code"]).from_pretrained(
+        files.name, config=config, output_loading_info=True, **options
+    )
+    if not forgiving:
+        _check_report(report, common_place(weight_files))
+    return cast(PreTrainedModel, model)
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for option, reason in _REFUSED_OPTIONS.items():
+        if options.get(option) not in (None, False):
+            raise ValueError(f"load does not take {option}=: {reason}")
+        options.pop(option, None)
+    if options.get("use_safetensors") is False:
+        raise ValueError("load does not take use_safetensors=False: it reads only safetensors")
+
+
+def _read_config(
+    name: str, file: Path, options: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """Returns the config with the options that are its fields applied, and the other options."""
+    if "transformers_weights" in read_json_object(file):
+        raise CheckpointError(f"{file}: transformers_weights is not supported")
+    kept = {key: options[key] for key in (*_SHARED_OPTIONS, "dtype") if key in options}
+    overrides = {key: value for key, value in options.items() if key != "dtype"}
+    try:
+        config, rest = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **overrides)
+    except Exception as error:  # each config class validates in its own way
+        raise CheckpointError(f"{file}: {' '.join(str(error).split())}") from error
+    rest.pop("name_or_path", None)
+    return config, rest | kept
+
+
+def _model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+    for architecture in config.architectures or ():
+        if trust_remote_code:
+            for auto_class, reference in getattr(config, "auto_map", {}).items():
+                if str(reference).endswith(f".{architecture}"):
+                    return getattr(transformers, auto_class)
+        named = getattr(transformers, architecture, None)
+        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+            return named
+    # A config that names no class we know. A wrong guess shows as missing tensors.
+    kind = type(config)
+    if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def _check_report(report: dict[str, Any], where: Path) -> None:
+    """transformers fills a missing or misshapen tensor with random numbers."""
+    if missing := sorted(report["missing_keys"]):
+        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise CheckpointError(f"{where}: tensor {missing[0]} is missing{others}")
+    if report["mismatched_keys"]:
+        key, found, needed = min(report["mismatched_keys"])
+        raise CheckpointError(
+            f"{where}: tensor {key} has shape {list(found)}, but config.json needs {list(needed)}"
+        )

@@ -1,0 +1,79 @@
+"""`narrowbit.save`."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from narrowbit._checkpoint.folder import staged_folder
+from narrowbit._checkpoint.formats import DEFAULT_FORMAT, FORMATS
+from narrowbit._checkpoint.layout import describe, quantized_layers, split_fused_projections
+from narrowbit._checkpoint.quantizer import mark_quantized
+
+# A shard passes through host memory whole when the model is on a GPU or offloaded.
+_SHARD_SIZE = "5GB"
+
+
+def save(
+    model: torch.nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    force: bool = False,
+) -> None:
+    """Writes a quantized transformers model to `folder`, by default as compressed-tensors.
+
+    The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
+    but never another kind of folder, nor the one that the model was loaded from.
+    """
+    save_with(model, folder, lambda staged: None, format=format, force=force)
+
+
+def save_with(
+    model: torch.nn.Module,
+    folder: str | os.PathLike[str],
+    add_files: Callable[[Path], None],
+    *,
+    format: str | None = None,
+    force: bool = False,
+) -> None:
+    """`save`, with more files (a tokenizer's, say) added before the folder appears."""
+    format = DEFAULT_FORMAT if format is None else format
+    if format not in FORMATS:
+        raise ValueError(f"save: format is {format!r}, but must be one of {', '.join(FORMATS)}")
+    model = _saveable(model)
+    with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
+        mark_quantized(model, format)
+        if split := split_fused_projections(describe(model)):
+            warnings.warn(
+                f"vLLM will refuse this checkpoint: it needs one scheme within {split[0]}",
+                stacklevel=3,
+            )
+        add_files(staged)
+        try:
+            model.save_pretrained(staged, max_shard_size=_SHARD_SIZE)
+        except SafetensorError as error:
+            raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
+        # safetensors makes its files private, which hides them from a server run by another user.
+        for shard in staged.glob("*.safetensors"):
+            shutil.copymode(staged / "config.json", shard)
+
+
+def _saveable(model: object) -> PreTrainedModel:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"save: model is a {type(model).__name__}, but must be a transformers model, which "
+            "load can rebuild from its config. For any other module save model.state_dict(), and "
+            "load that into a copy quantized with the same scheme."
+        )
+    if not quantized_layers(model):
+        raise ValueError("save: model has no quantized layer; call narrowbit.quantize first")
+    if getattr(model, "peft_config", None):
+        raise ValueError("save: model has PEFT adapters, which the checkpoint would not hold")
+    return model

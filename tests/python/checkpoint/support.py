@@ -1,0 +1,69 @@
+"""Quantized tiny models, and ways to look at and to damage their folders."""
+
+import contextlib
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import narrowbit
+from narrowbit._nn import QuantizedLinear, get_scheme
+from narrowbit._quantize.selection import select_layers
+from tiny_models import tiny_model, token_ids
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+def quantized(architecture="llama", scheme="int8", **options):
+    return quantize_layers(tiny_model(architecture, **options), scheme)
+
+
+def quantize_layers(model, scheme, exceptions=None):
+    """Swaps layers directly, so that static and mixed schemes need no calibration."""
+    layers = select_layers(model, get_scheme(scheme), None).layers
+    for index, (path, layer) in enumerate(layers.items()):
+        own = get_scheme((exceptions or {}).get(path, scheme))
+        scale = (4 + index / 7) / own.max_code if own.activations == "static" else None
+        model.set_submodule(path, QuantizedLinear.from_float(layer, own, input_scale=scale))
+    return model
+
+
+def saved(model, folder):
+    narrowbit.save(model, folder)
+    return folder
+
+
+def output(model, device="cpu"):
+    ids = token_ids(device=device)
+    extra = {"decoder_input_ids": ids[:, :5]} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(input_ids=ids, **extra)[0]
+
+
+def schemes(model):
+    modules = model.named_modules()
+    return {path: layer.scheme for path, layer in modules if isinstance(layer, QuantizedLinear)}
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def block(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@contextlib.contextmanager
+def edited_json(file):
+    content = json.loads(file.read_text())
+    yield content
+    file.write_text(json.dumps(content))
+
+
+@contextlib.contextmanager
+def edited_tensors(folder):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    yield tensors
+    save_file(tensors, file, metadata={"format": "pt"})

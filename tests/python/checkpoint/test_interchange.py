@@ -1,0 +1,87 @@
+"""Checkpoints cross to and from plain transformers with the real compressed-tensors package."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import narrowbit
+from checkpoint.support import output, quantize_layers, quantized, saved, schemes
+from narrowbit._nn import SCHEMES
+from tiny_models import relative_error, tiny_model, token_ids
+
+pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors package")
+
+# Their simulation of grouped activations needs whole groups.
+SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1}
+MIXED = {"model.layers.0.mlp.down_proj": "int8-weight", "model.layers.0.self_attn.o_proj": "fp8"}
+OURS = {
+    **{name: lambda name=name: quantized(scheme=name, **SIZES) for name in SCHEMES},
+    "mixed": lambda: quantize_layers(tiny_model(**SIZES), "int8", MIXED),
+    "tied": lambda: quantized(tie_word_embeddings=True),
+    "bert": lambda: quantized("bert"),
+    "t5": lambda: quantized("t5"),
+    "gpt_neox": lambda: quantized("gpt_neox"),
+    "mixtral": lambda: quantized("mixtral", "fp8-weight"),
+}
+PRESETS = {"W8A8": "int8", "FP8": "fp8-static (per tensor)", "FP8_DYNAMIC": "fp8"}
+PRESETS["FP8_BLOCK"] = "fp8-block"
+
+
+def tolerance(model):
+    """Their dynamic int8 scale divides by 127.5 and ours by 127, so inputs round differently."""
+    if model.dtype == torch.bfloat16:
+        return 0.05  # they also round scales and decoded weights to bf16
+    if all(scheme.activations == "float" for scheme in schemes(model).values()):
+        return 1e-5
+    return 0.02
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("interchange")
+    for name, build in OURS.items():
+        saved(build(), root / "ours" / name)
+    saved(quantized("gpt2", "fp8"), root / "ours" / "gpt2")
+    tiny_model(**SIZES).save_pretrained(root / "float")
+    tiny_model(**SIZES, dtype=torch.bfloat16).save_pretrained(root / "float-bf16")
+    torch.save(token_ids(), root / "ids.pt")
+    command = [sys.executable, Path(__file__).with_name("peer.py"), root, *PRESETS, "W8A16"]
+    peer = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert peer.returncode == 0, peer.stderr
+    return root
+
+
+def their_output(root, name):
+    return torch.load(root / "results.pt")[name]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_ours_loads_there(root, name):
+    theirs, model = their_output(root, name), OURS[name]()
+    assert isinstance(theirs, torch.Tensor), theirs
+    assert relative_error(theirs, output(model)) < tolerance(model)
+
+
+def test_conv1d_is_refused_there_and_not_misread(root):
+    assert "conv1d_needs_narrowbit" in str(their_output(root, "gpt2"))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_theirs_loads_here(root, preset, tmp_path):
+    model = narrowbit.load(root / "theirs" / preset)
+    assert {scheme.name for scheme in schemes(model).values()} == {PRESETS[preset]}
+    assert relative_error(output(model), their_output(root, preset)) < tolerance(model)
+    for name, stored in load_file(root / "theirs" / preset / "model.safetensors").items():
+        loaded = model.get_parameter(name)
+        assert torch.equal(loaded.float(), stored.float())
+        assert loaded.dtype == (torch.float32 if name.endswith("_scale") else stored.dtype)
+    assert torch.equal(output(narrowbit.load(saved(model, tmp_path))), output(model))
+
+
+def test_their_packed_format_is_refused(root):
+    with pytest.raises(ValueError, match="'pack-quantized' is not supported"):
+        narrowbit.load(root / "theirs" / "W8A16")
