@@ -1,0 +1,5 @@
+import sys
+
+from narrowbit._cli import main
+
+sys.exit(main())

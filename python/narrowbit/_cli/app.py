@@ -1,0 +1,77 @@
+"""The table of commands, and what they share: logging, errors and the exit status."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import typer
+
+from narrowbit._cli.doctor import doctor
+from narrowbit._cli.generate import generate
+from narrowbit._cli.quantize import quantize
+
+_BAD_INPUT = 2
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+# typer exports no name for the base class of its usage errors.
+_UsageError: Any = typer.BadParameter.__base__
+_log = logging.getLogger("narrowbit")
+
+app = typer.Typer(
+    help="Quantize models to 8 bits and run them fast.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (quantize, generate, doctor):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with _logging_from_environment():
+            return _run(arguments)
+    except _UsageError as error:
+        path = error.ctx.command_path if error.ctx else "narrowbit"
+        return _fail(f"{error.format_message()} (see `{path} --help`)")
+    except ImportError as error:
+        return _fail(f"{error} (`narrowbit doctor` checks the installation)")
+    except OSError as error:
+        named = error.strerror and error.filename
+        return _fail(f"{error.filename}: {error.strerror}" if named else str(error))
+    except ValueError as error:
+        return _fail(str(error))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        status = typer.main.get_command(app).main(arguments, "narrowbit", standalone_mode=False)
+    except Exception:
+        _log.debug("the command failed", exc_info=True)
+        raise
+    return int(status or 0)
+
+
+def _fail(cause: str) -> int:
+    print(f"narrowbit: error: {' '.join(map(str.strip, cause.splitlines()))}", file=sys.stderr)
+    return _BAD_INPUT
+
+
+@contextlib.contextmanager
+def _logging_from_environment() -> Iterator[None]:
+    level = os.environ.get("NARROWBIT_LOG") or "warning"
+    if level.lower() not in _LOG_LEVELS:
+        raise ValueError(f"NARROWBIT_LOG is {level!r}, but must be one of {', '.join(_LOG_LEVELS)}")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("narrowbit: %(message)s"))
+    previous = _log.level
+    _log.addHandler(handler)
+    _log.setLevel(level.upper())
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        _log.setLevel(previous)

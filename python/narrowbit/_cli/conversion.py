@@ -1,0 +1,130 @@
+"""The work of `narrowbit quantize`. Whatever can be checked is, before the weights are read."""
+
+import functools
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from narrowbit._calibration import text_windows
+from narrowbit._checkpoint.files import Source, read_json_object
+from narrowbit._checkpoint.folder import check_destination
+from narrowbit._checkpoint.saving import save_with
+from narrowbit._cli import models
+from narrowbit._cli.terminal import progress_display
+from narrowbit._cli.text_file import read_text
+from narrowbit._nn import SCHEMES, Scheme
+from narrowbit._quantize import Report, quantize_with_report
+
+_JSON_VERSION = 1
+# What prepares pictures and sound. Copied, since loading them needs packages that we do not.
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    report: Report
+    output: Path
+    calibration: str
+    source_bytes: int
+    saved_bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": _JSON_VERSION,
+            "output": str(self.output),
+            "calibration": self.calibration,
+            "source_bytes": self.source_bytes,
+            "saved_bytes": self.saved_bytes,
+            **self.report.to_dict(),
+        }
+
+
+def convert(
+    model_name: str,
+    scheme_name: str,
+    output: str,
+    calibration: str | None,
+    skip: list[str] | None,
+    force: bool,
+    device_name: str | None,
+) -> Conversion:
+    scheme = _checked_scheme(scheme_name, calibration)
+    device = models.choose_device(device_name)
+    text = _calibration_text(calibration)
+    source = Source(model_name)
+    target = check_destination(output, force=force, source=source.name)
+    if read_json_object(source.config_file()).get("quantization_config"):
+        raise ValueError(f"{model_name} is quantized already; start from the float model")
+
+    with models.quiet_transformers():
+        tokenizer = models.load_tokenizer(source)
+        if text is not None and tokenizer is None:
+            raise ValueError(f"{model_name} has no tokenizer, which --calibration FILE needs")
+        model = models.load_model(source, device)
+        calibration = calibration or _default_calibration(model, scheme)
+        inputs: Any = "self" if calibration == "self" else None
+        if text is not None:
+            inputs = text_windows(tokenizer, text, model=model)
+        with progress_display() as progress:
+            report = quantize_with_report(
+                model, scheme, calibration=inputs, skip=skip, tokenizer=tokenizer, progress=progress
+            )
+            progress("Saving", 0, 0)
+            add_files = functools.partial(_add_preprocessing, source, tokenizer)
+            save_with(model, target, add_files, force=force)
+    return Conversion(
+        report, target, calibration, _weight_bytes(source), _weight_bytes(Source(target))
+    )
+
+
+def _checked_scheme(name: str, calibration: str | None) -> Scheme:
+    if name not in SCHEMES:
+        raise ValueError(f"--scheme is {name!r}, but must be one of {', '.join(SCHEMES)}")
+    scheme = SCHEMES[name]
+    if scheme.activations == "static" and calibration == "none":
+        raise ValueError(f"--calibration is none, but {name} needs a FILE or self")
+    if scheme.activations == "float" and calibration not in (None, "none"):
+        raise ValueError(f"--calibration has no use with {name}, which leaves activations float")
+    return scheme
+
+
+def _calibration_text(calibration: str | None) -> str | None:
+    if calibration is None or calibration in ("self", "none"):
+        return None
+    path = os.path.expanduser(calibration)
+    if not os.path.exists(path):
+        raise FileNotFoundError(
+            f"calibration file {calibration!r} does not exist; give a text file, self or none"
+        )
+    return read_text(Path(path))
+
+
+def _default_calibration(model: PreTrainedModel, scheme: Scheme) -> str:
+    is_static = scheme.activations == "static"
+    if models.writes_text(model) and not model.config.is_encoder_decoder:
+        return "self" if is_static or scheme.name == "int8" else "none"
+    if is_static:
+        raise ValueError(
+            f"{scheme.name} needs --calibration FILE, as a {type(model).__name__} "
+            "cannot sample its own text"
+        )
+    return "none"
+
+
+def _add_preprocessing(source: Source, tokenizer: Any | None, folder: Path) -> None:
+    if tokenizer is not None:
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library reports a full disk as plain Exception
+            raise OSError(f"could not write the tokenizer: {error}") from error
+    for name in _PROCESSOR_FILES:
+        if file := source.find(name):
+            shutil.copyfile(file, folder / name)
+
+
+def _weight_bytes(source: Source) -> int:
+    return sum(file.stat().st_size for file in source.weight_files())

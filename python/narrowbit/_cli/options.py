@@ -1,0 +1,13 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, or a model's id on the Hugging Face hub.")
+]
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="D", help="cpu, cuda or cuda:N.", show_default="a GPU if there is one"),
+]

@@ -1,0 +1,54 @@
+"""The arguments and the output of `narrowbit quantize`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from narrowbit._cli import options
+from narrowbit._cli.terminal import format_bytes
+
+
+def quantize(
+    model: options.Model,
+    scheme: Annotated[
+        str,
+        typer.Option(
+            metavar="S",
+            help="int8, fp8, int8-static, fp8-static, fp8-block, int8-weight or fp8-weight.",
+        ),
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ],
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|self|none",
+            help="A text file to calibrate on, self for text that the model samples, or none.",
+            show_default="self for a language model in int8 or a static scheme",
+        ),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A module name or glob that stays float. Repeatable."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a checkpoint that is already in DIR.")
+    ] = False,
+    device: options.Device = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Quantize a model and save it with its tokenizer."""
+    from narrowbit._cli.conversion import convert
+
+    result = convert(model, scheme, output, calibration, skip, force, device)
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))
+        return
+    print(*result.report.summary(), sep="\n")
+    print(
+        f"Saved to {output}: {format_bytes(result.saved_bytes)} of weights, "
+        f"from {format_bytes(result.source_bytes)} "
+        f"({result.source_bytes / result.saved_bytes:.2f}x smaller)"
+    )

@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import narrowbit
+from checkpoint.support import contents, output, schemes
+from narrowbit._cli import models as model_loading
+from narrowbit._nn import SCHEMES
+from tiny_models import relative_error
+
+TEXT = "Über den Wolken muß die Freiheit wohl grenzenlos sein.\n" * 8
+
+
+@pytest.fixture
+def quantize(run, models, tmp_path):
+    def quantize(model, scheme, *options):
+        return run("quantize", models / model, "--scheme", scheme, "-o", tmp_path / "out", *options)
+
+    return quantize
+
+
+def test_writes_a_whole_checkpoint(quantize, models, device, tmp_path):
+    outcome = quantize("chat", "fp8", "--skip", "down_proj", "--skip", "*.o_*", "--device", device)
+    assert outcome.status == 0
+    assert outcome.out.startswith("Quantized 10 layers to fp8")
+    assert "Quantizing" in outcome.err
+    model = narrowbit.load(tmp_path / "out")
+    assert relative_error(output(model), output(narrowbit.load(models / "chat"))) < 0.1
+    assert model.generation_config.temperature == 5.0
+    assert "Q: " in transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+def test_int8_calibrates_itself_and_keeps_the_dtype(quantize, tmp_path):
+    report = json.loads(quantize("chat", "int8", "--json").out)
+    assert (report["version"], report["calibration"]) == (1, "self")
+    assert report["calibration_inputs"] > 0
+    file = tmp_path / "out" / "model.safetensors"
+    assert report["saved_bytes"] == file.stat().st_size < report["source_bytes"]
+    dtypes = {t.dtype for name, t in load_file(file).items() if not name.endswith("_scale")}
+    assert dtypes == {torch.int8, torch.bfloat16}
+    assert narrowbit.load(tmp_path / "out").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("model", "scheme", "options", "calibration"),
+    [
+        ("gpt2", "fp8-static", [], "self"),
+        ("llama", "int8", ["--calibration", "none"], "none"),
+        ("llama", "fp8", [], "none"),
+        ("bert", "int8", [], "none"),
+        ("t5", "int8", [], "none"),
+        ("no tokenizer", "int8-weight", [], "none"),
+    ],
+)
+def test_default_calibration(quantize, model, scheme, options, calibration):
+    report = json.loads(quantize(model, scheme, "--json", *options).out)
+    assert report["calibration"] == calibration
+    assert (report["calibration_inputs"] > 0) == (calibration == "self")
+
+
+@pytest.mark.parametrize("model", ["llama", "bert", "t5"])
+def test_calibration_file(quantize, model, tmp_path):
+    text, results = tmp_path / "sample text.txt", []
+    for data in (TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-16"), b"other words"):
+        text.write_bytes(data)
+        assert quantize(model, "int8-static", "--calibration", text, "--force").status == 0
+        results.append(contents(tmp_path / "out"))
+    assert results[0] == results[1] != results[2]
+
+
+def test_force(quantize, run, tmp_path):
+    quantize("llama", "fp8")
+    assert "--force" in quantize("llama", "int8-weight").refusal()
+    assert quantize("llama", "int8-weight", "--force").status == 0
+    assert set(schemes(narrowbit.load(tmp_path / "out")).values()) == {SCHEMES["int8-weight"]}
+    again = run("quantize", tmp_path / "out", "--scheme", "fp8", "-o", tmp_path / "twice")
+    assert "quantized already" in again.refusal()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("source --scheme int3 -o out", "'int3', but must be one of int8, fp8"),
+        ("source -o out", "--scheme"),
+        ("./absent --scheme fp8 -o out", "'./absent' does not exist"),
+        ("notes --scheme fp8 -o out", "has no config.json"),
+        ("source --scheme fp8 -o source --force", "holds the source"),
+        ("source --scheme fp8 -o notes --force", "is not a checkpoint"),
+        ("source --scheme fp8 -o notes/empty.txt", "is a file"),
+        ("source --scheme int8 -o out --calibration absent.txt", "'absent.txt' does not exist"),
+        ("source --scheme int8 -o out --calibration notes", "notes: Is a directory"),
+        ("source --scheme int8 -o out --calibration notes/empty.txt", "holds no text"),
+        ("source --scheme int8 -o out --calibration source/config.json", "has no tokenizer"),
+        ("source --scheme int8-static -o out --calibration none", "needs a FILE or self"),
+        ("source --scheme int8-weight -o out --calibration self", "has no use"),
+        ("source --scheme fp8 -o out --device gpu", "must be cpu, cuda or cuda:N"),
+        ("source --scheme fp8 -o out --device cuda:99", "--device is 'cuda:99'"),
+    ],
+)
+def test_refused_before_the_model_loads(run, models, arguments, cause, tmp_path, monkeypatch):
+    shutil.copytree(models / "no tokenizer", tmp_path / "source")
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "empty.txt").touch()
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(model_loading, "load", lambda *_, **__: pytest.fail("loaded the model"))
+    assert cause in run("quantize", *arguments.split()).refusal()
+    assert contents(tmp_path) == before
+
+
+def test_refused_once_the_model_is_known(quantize, tmp_path):
+    assert "needs --calibration FILE" in quantize("bert", "int8-static").refusal()
+    assert "'typo'" in quantize("llama", "fp8", "--skip", "typo").refusal()
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_every_scheme(run):
+    words = run("quantize", "--help").out.replace(",", " ").replace(".", " ").split()
+    assert set(SCHEMES) <= set(words)
