@@ -1,0 +1,93 @@
+# make demo    quantize a small chat model and generate from it, beside the float model
+# make test    C++ tests, the C++ example against the installed package, Python tests
+# make lint    clang-format, clang-tidy, ruff and mypy
+# make wheel   build a wheel into dist/
+#
+# CUDA kernels are built when nvcc is found; NARROWBIT_CUDA=OFF leaves them out. They are compiled
+# once, in build/python, which the install, the wheel and clang-tidy share.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+NARROWBIT_CUDA ?= AUTO
+PYTEST_FLAGS ?=
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export NARROWBIT_CUDA
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+PIP := "$(BIN)/python" -m pip
+CMAKE := "$(BIN)/cmake"
+# Isolation would put the headers of the build requirements at a new path, and recompile everything.
+BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/python
+CPP_FOLDERS := $(wildcard benchmarks bindings examples include src tests)
+
+.PHONY: demo install test test-cpp test-example test-python configure-cpp wheel clean
+.PHONY: lint lint-format lint-tidy lint-python
+# The targets share one environment and two build folders; each build is parallel inside.
+.NOTPARALLEL:
+
+demo: install
+	"$(BIN)/narrowbit" quantize "$(DEMO_MODEL)" --scheme int8 --output build/demo-int8 --force
+	"$(BIN)/python" scripts/compare_with_float.py "$(DEMO_MODEL)" build/demo-int8
+
+$(VENV)/build-tools.stamp: pyproject.toml scripts/requirements.py
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "narrowbit needs Python 3.11 or newer; name one with make PYTHON=...")'
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" scripts/requirements.py build > "$(VENV)/build-tools.txt"
+	$(PIP) install --quiet --requirement "$(VENV)/build-tools.txt"
+	touch $@
+
+$(VENV)/check-tools.stamp: $(VENV)/build-tools.stamp
+	"$(BIN)/python" scripts/requirements.py check > "$(VENV)/check-tools.txt"
+	$(PIP) install --quiet --requirement "$(VENV)/check-tools.txt"
+	touch $@
+
+# Always runs: CMake knows best what is out of date.
+install: $(VENV)/build-tools.stamp
+	@echo "Building narrowbit. The first build downloads PyTorch and compiles the kernels."
+	$(PIP) install --quiet $(BUILD_FLAGS) .
+
+wheel: $(VENV)/build-tools.stamp
+	$(PIP) wheel $(BUILD_FLAGS) --no-deps --wheel-dir dist .
+
+test: test-cpp test-example test-python
+
+# These tests use the CPU back end; the Python tests cover CUDA where there is a GPU.
+configure-cpp: $(VENV)/build-tools.stamp
+	$(CMAKE) -S . -B build/cpp -G Ninja -DNARROWBIT_TESTS=ON -DNARROWBIT_CUDA=OFF
+
+test-cpp: configure-cpp
+	$(CMAKE) --build build/cpp
+	"$(BIN)/ctest" --test-dir build/cpp --output-on-failure --no-tests=error --parallel $(JOBS)
+
+test-example: configure-cpp
+	$(CMAKE) --build build/cpp --target narrowbit
+	rm -rf build/prefix build/example
+	$(CMAKE) --install build/cpp --prefix build/prefix
+	$(CMAKE) -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix"
+	$(CMAKE) --build build/example
+	build/example/linear_layer
+
+test-python: install $(VENV)/check-tools.stamp
+	"$(BIN)/python" -m pytest $(PYTEST_FLAGS)
+
+lint: lint-format lint-python lint-tidy
+
+lint-format:
+	find $(CPP_FOLDERS) \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \) -print0 \
+	  | xargs -0 clang-format --dry-run --Werror
+
+lint-python: install $(VENV)/check-tools.stamp
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+lint-tidy: install configure-cpp
+	"$(BIN)/python" scripts/clang_tidy.py --jobs $(JOBS) --builds build/cpp build/python -- $(CPP_FOLDERS)
+
+clean:
+	rm -rf build dist
