@@ -6,8 +6,8 @@ if(NARROWBIT_CUDA)
   if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own
     enable_language(CUDA)
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
-      message(FATAL_ERROR "narrowbit needs nvcc 12.4 or newer, found ${CMAKE_CUDA_COMPILER_VERSION}. "
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
+      message(FATAL_ERROR "narrowbit needs nvcc 12.5 or newer, found ${CMAKE_CUDA_COMPILER_VERSION}. "
                           "Set NARROWBIT_CUDA=OFF for a CPU-only build.")
     endif()
     find_package(CUDAToolkit REQUIRED)

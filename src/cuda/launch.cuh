@@ -1,0 +1,78 @@
+// The one way to start a kernel.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "cuda/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace narrowbit::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+inline constexpr std::int64_t kMaxGrid = 0x7FFFFFFF;
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// On Hopper a kernel may start while the one before it in the stream still runs, which hides launch
+// latency. So every kernel calls this before it reads or writes global memory.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <auto Kernel>
+void allow_large_shared_memory(int device) {
+  static std::atomic<std::uint64_t> allowed_devices = 0;
+  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
+  if ((allowed_devices.load() & bit) != 0) return;
+  int limit = 0;
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "reading the shared memory limit");
+  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "raising the shared memory limit");
+  allowed_devices |= bit;
+}
+
+template <auto Kernel, class... Arguments>
+void launch(const LaunchShape& shape, Queue queue, const Arguments&... arguments) {
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (hardware(queue.device).hopper) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  const DeviceScope scope(queue.device);
+  if (shape.shared_bytes > 48 * 1024) allow_large_shared_memory<Kernel>(queue.device);
+  const cudaLaunchConfig_t config{shape.grid,
+                                  dim3(shape.threads),
+                                  static_cast<std::size_t>(shape.shared_bytes),
+                                  static_cast<cudaStream_t>(queue.stream),
+                                  attributes,
+                                  count};
+  check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a kernel");
+}
+
+// Enough blocks to fill the GPU, for a kernel that strides over `items`.
+inline unsigned strided_grid(std::int64_t items, Queue queue) {
+  return clamped<std::int64_t>(items, 1, hardware(queue.device).multiprocessors * 16);
+}
+
+}  // namespace narrowbit::cuda

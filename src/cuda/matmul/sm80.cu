@@ -1,0 +1,248 @@
+// The matmul for every GPU and every layout: a cp.async pipeline that feeds mma.sync.
+#include "cuda/matmul/epilogue.cuh"
+#include "cuda/matmul/kernels.hpp"
+#include "cuda/matmul/sm80_operands.cuh"
+#include "cuda/ptx/async_copy.cuh"
+
+namespace narrowbit::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarpDepth = 64;
+constexpr int kRingBytes = 90 * 1024;  // sm_86 and sm_89 give a block 99 KB
+
+// Eight warps, spread over channels, tokens and K.
+template <int ChannelWarps, int TokenWarps, int ChannelFragments, int TokenFragments>
+struct Tiling {
+  static constexpr int kChannelWarps = ChannelWarps;
+  static constexpr int kTokenWarps = TokenWarps;
+  static constexpr int kDepthWarps = kThreads / kWarpSize / ChannelWarps / TokenWarps;
+  static constexpr int kChannelFragments = ChannelFragments;
+  static constexpr int kTokenFragments = TokenFragments;
+  static constexpr int kChannels = ChannelWarps * ChannelFragments * 16;
+  static constexpr int kTokens = TokenWarps * TokenFragments * 8;
+  static constexpr int kDepth = kDepthWarps * kWarpDepth;
+};
+using FewTokens = Tiling<2, 1, 1, 2>;   // narrow tiles fill the GPU even when N is small
+using ManyTokens = Tiling<4, 2, 2, 8>;  // a decoded weight serves eight MMAs
+
+// One stage of one operand. The pitch keeps two rows' 16-byte reads in different banks.
+template <int Rows, int Depth, int Bytes>
+struct Slab {
+  static constexpr int kPieces = Depth * Bytes / 16;
+  static constexpr int kPitch = Bytes == 1 ? kPieces | 4 : kPieces + 1;
+  Words<4> pieces[Rows][kPitch];
+
+  // Zero-fills whatever lies outside the matrix.
+  __device__ void load(const Matrix& matrix, bool aligned, std::int64_t first_row,
+                       std::int64_t rows, std::int64_t first_column, std::int64_t columns) {
+    using Element =
+        std::conditional_t<Bytes == 1, std::uint8_t,
+                           std::conditional_t<Bytes == 2, std::uint16_t, std::uint32_t>>;
+    constexpr int kWidth = 16 / Bytes;
+    const std::int64_t column = first_column + threadIdx.x % kPieces * kWidth;
+    const int width = clamped<std::int64_t>(columns - column, 0, kWidth);
+#pragma unroll
+    for (int step = 0; step < Rows * kPieces / kThreads; ++step) {
+      const int row = (step * kThreads + threadIdx.x) / kPieces;
+      const int valid = first_row + row < rows ? width : 0;
+      const Element* source = static_cast<const Element*>(matrix.data) +
+                              (valid > 0 ? matrix.offset(first_row + row, column) : 0);
+      Words<4>& piece = pieces[row][threadIdx.x % kPieces];
+      if (aligned) {
+        ptx::copy_16_bytes(&piece, source, valid * Bytes);
+      } else {
+        piece = gather(source, matrix.column_stride, valid);
+      }
+    }
+  }
+
+  // This lane's 16 values of a warp's 64.
+  __device__ Words<4 * Bytes> read(int row, int depth_warp) const {
+    const int piece = (depth_warp * 4 + threadIdx.x % 4) * Bytes;
+    return *reinterpret_cast<const Words<4 * Bytes>*>(&pieces[row][piece]);
+  }
+
+  template <class Element>
+  __device__ __noinline__ static Words<4> gather(const Element* source, std::int64_t stride,
+                                                 int valid) {
+    Words<4> piece{};
+#pragma unroll
+    for (int i = 0; i < 16 / Bytes; ++i) {
+      const std::uint32_t element = i < valid ? source[i * stride] : 0;
+      piece.at[i * Bytes / 4] |= element << (i * Bytes % 4 * 8);
+    }
+    return piece;
+  }
+};
+
+template <class Operands, class Tiles>
+struct Shared {
+  struct Stage {
+    Slab<Tiles::kChannels, Tiles::kDepth, 1> weights;
+    Slab<Tiles::kTokens, Tiles::kDepth, Operands::kTokenBytes> tokens;
+  };
+  static constexpr int kStages = smaller<int>(kRingBytes / sizeof(Stage), 4);
+
+  EpilogueTerms<Tiles::kChannels, Tiles::kTokens> terms;
+  union {
+    Stage stages[kStages];
+    SumTile<typename Operands::Sum, Tiles::kChannels, Tiles::kTokens> parts[Tiles::kDepthWarps];
+  };
+};
+
+template <class Operands, class Tiles>
+struct WarpTile {
+  using Sum = typename Operands::Sum;
+
+  int warp = threadIdx.x / kWarpSize;
+  int channel = warp % Tiles::kChannelWarps * Tiles::kChannelFragments * 16;
+  int token = warp / Tiles::kChannelWarps % Tiles::kTokenWarps * Tiles::kTokenFragments * 8;
+  int depth_warp = warp / (Tiles::kChannelWarps * Tiles::kTokenWarps);
+  Sum sums[Tiles::kChannelFragments][Tiles::kTokenFragments][4] = {};
+
+  // Calls add(i, j, weights, tokens) for each pair of fragments.
+  template <class Stage, class Add>
+  __device__ void for_each_fragment(const Stage& stage, Add add) {
+    const int lane_row = threadIdx.x % kWarpSize / 4;
+    typename Operands::Weights weights[Tiles::kChannelFragments];
+#pragma unroll
+    for (int i = 0; i < Tiles::kChannelFragments; ++i) {
+      const int row = channel + 16 * i + lane_row;
+      weights[i] = Operands::weights(stage.weights.read(row, depth_warp),
+                                     stage.weights.read(row + 8, depth_warp));
+    }
+#pragma unroll
+    for (int j = 0; j < Tiles::kTokenFragments; ++j) {
+      const auto tokens = Operands::tokens(stage.tokens.read(token + 8 * j + lane_row, depth_warp));
+#pragma unroll
+      for (int i = 0; i < Tiles::kChannelFragments; ++i) add(i, j, weights[i], tokens);
+    }
+  }
+
+  template <class Stage>
+  __device__ void accumulate(const Stage& stage) {
+    for_each_fragment(stage, [&](int i, int j, const auto& weights, const auto& tokens) {
+      Operands::multiply(sums[i][j], weights, tokens);
+    });
+  }
+
+  template <class Stage>
+  __device__ void accumulate_scaled(const Stage& stage, const Matmul& problem, TileOrigin origin,
+                                    std::int64_t first_column) {
+    const std::int64_t column = first_column + depth_warp * kWarpDepth;
+    if (column >= problem.k) return;
+    const std::int64_t block = column >> kBlockShift;
+    const int lane = threadIdx.x % kWarpSize;
+    float channel_scales[2 * Tiles::kChannelFragments];
+    float token_scales[2 * Tiles::kTokenFragments];
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles::kChannelFragments; ++i) {
+      const std::int64_t row = origin.channel + channel + 8 * i + lane / 4;
+      channel_scales[i] = problem.weight_scales.at(smaller(row, problem.n - 1), block);
+    }
+#pragma unroll
+    for (int j = 0; j < 2 * Tiles::kTokenFragments; ++j) {
+      const std::int64_t row = origin.token + token + j / 2 * 8 + lane % 4 * 2 + j % 2;
+      token_scales[j] = problem.a_scales.at(smaller(row, problem.m - 1), block);
+    }
+    for_each_fragment(stage, [&](int i, int j, const auto& weights, const auto& tokens) {
+      Sum partial[4] = {};
+      Operands::multiply(partial, weights, tokens);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        sums[i][j][e] = scale_sum(partial[e], token_scales[2 * j + e % 2],
+                                  channel_scales[2 * i + e / 2], sums[i][j][e]);
+      }
+    });
+  }
+};
+
+template <class Operands, class Tiles, bool BlockScales>
+__global__ void __launch_bounds__(kThreads)
+    sm80_matmul(const __grid_constant__ Matmul problem, bool weights_aligned, bool tokens_aligned) {
+  using Memory = Shared<Operands, Tiles>;
+  extern __shared__ __align__(16) char shared_memory[];
+  auto& shared = *reinterpret_cast<Memory*>(shared_memory);
+  const TileOrigin origin = tile_origin(problem, blockIdx.x, Tiles::kChannels, Tiles::kTokens);
+  await_previous_kernel();
+
+  // The loop starts early by the ring's depth, only loading until the first stage is due.
+  WarpTile<Operands, Tiles> tile;
+  const std::int64_t steps = ceil_div(problem.k, Tiles::kDepth);
+  int filling = 0;
+  for (std::int64_t step = 1 - Memory::kStages; step < steps; ++step) {
+    ptx::await_copies<Memory::kStages - 2>();
+    __syncthreads();
+    if (const std::int64_t column = (step + Memory::kStages - 1) * Tiles::kDepth;
+        column < problem.k) {
+      auto& stage = shared.stages[filling];
+      stage.weights.load(problem.weight, weights_aligned, origin.channel, problem.n, column,
+                         problem.k);
+      stage.tokens.load(problem.a, tokens_aligned, origin.token, problem.m, column, problem.k);
+    }
+    ptx::commit_copies();
+    filling = filling + 1 == Memory::kStages ? 0 : filling + 1;  // which is also the oldest
+    if (step == -1) shared.terms.load(problem, origin, threadIdx.x, kThreads);
+    if (step < 0) continue;
+    if constexpr (BlockScales) {
+      tile.accumulate_scaled(shared.stages[filling], problem, origin, step * Tiles::kDepth);
+    } else {
+      tile.accumulate(shared.stages[filling]);
+    }
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Tiles::kChannelFragments; ++i) {
+#pragma unroll
+    for (int j = 0; j < Tiles::kTokenFragments; ++j) {
+      shared.parts[tile.depth_warp].store(tile.channel + 16 * i, tile.token + 8 * j,
+                                          tile.sums[i][j]);
+    }
+  }
+  __syncthreads();
+  write_tile(problem, origin, shared.terms, threadIdx.x, kThreads, [&](int token, int quad) {
+    auto total = shared.parts[0].quads[token][quad];
+#pragma unroll
+    for (int part = 1; part < Tiles::kDepthWarps; ++part)
+      total.add(shared.parts[part].quads[token][quad]);
+    return total;
+  });
+}
+
+template <class Operands, class Tiles, bool BlockScales>
+void launch_tiles(const Matmul& problem, Queue queue) {
+  const dim3 grid(tile_count(problem, Tiles::kChannels, Tiles::kTokens));
+  launch<sm80_matmul<Operands, Tiles, BlockScales>>(
+      {grid, kThreads, sizeof(Shared<Operands, Tiles>)}, queue, problem,
+      has_aligned_rows(problem.weight), has_aligned_rows(problem.a));
+}
+
+template <class Operands, bool BlockScales = false>
+void launch_operands(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
+  if constexpr (!BlockScales && std::is_same_v<typename Operands::Sum, float>) {
+    if (problem.scales_vary_along_k()) return launch_operands<Operands, true>(problem, plan, queue);
+  }
+  if (plan.tokens == FewTokens::kTokens) {
+    launch_tiles<Operands, FewTokens, BlockScales>(problem, queue);
+  } else {
+    launch_tiles<Operands, ManyTokens, BlockScales>(problem, queue);
+  }
+}
+
+}  // namespace
+
+void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
+  const bool int8 = problem.weight.dtype == DType::Int8;
+  if (!problem.is_weight_only()) {
+    return int8 ? launch_operands<Int8Operands>(problem, plan, queue)
+                : launch_operands<DecodedOperands<Fp8, Fp8>>(problem, plan, queue);
+  }
+  dispatch_float(problem.a.dtype, [&]<class Token>(Token) {
+    int8 ? launch_operands<DecodedOperands<Token, Int8>>(problem, plan, queue)
+         : launch_operands<DecodedOperands<Token, Fp8>>(problem, plan, queue);
+  });
+}
+
+}  // namespace narrowbit::cuda

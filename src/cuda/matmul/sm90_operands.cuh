@@ -1,0 +1,207 @@
+// The main loop of a consumer warpgroup for each pair of formats. `multiply` drains `blocks` stages
+// (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens, which start at 0.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/matmul/sm90_pipeline.cuh"
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/sm90_wgmma.cuh"
+
+namespace narrowbit::cuda {
+
+template <class Ring>
+__device__ const char* warpgroup_weights(const Ring& ring, int warpgroup) {
+  return ring.weights() + warpgroup * kWarpgroupChannels * kStageDepth;
+}
+
+// Starts the MMAs of one stage of 8-bit operands.
+template <class Code, class Ring, class Sums>
+__device__ void start_stage(Ring& ring, int warpgroup, Sums& sums, bool accumulate) {
+  const auto weights = ptx::SwizzledTile::at(warpgroup_weights(ring, warpgroup));
+  const auto tokens = ptx::SwizzledTile::at(ring.tokens());
+  ring.await_filled();
+  ptx::begin_wgmmas();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    ptx::wgmma(Code{}, sums, weights.step(step), tokens.step(step), accumulate || step > 0);
+  }
+  ptx::commit_wgmmas();
+}
+
+// Keeps one stage's MMAs in flight while the next are issued.
+template <class Code, class Ring, class Sums>
+__device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums) {
+  ptx::pin(sums);
+  start_stage<Code>(ring, warpgroup, sums, true);
+  int running = ring.advance();
+#pragma unroll 1
+  for (int block = 1; block < blocks; ++block) {
+    start_stage<Code>(ring, warpgroup, sums, true);
+    ptx::await_wgmmas<1>();
+    ring.release(running);
+    running = ring.advance();
+  }
+  ptx::await_wgmmas<0>();
+  ptx::pin(sums);
+  ring.release(running);
+}
+
+struct Int8Product {
+  using Sum = std::int32_t;
+  static constexpr int kTokenBytes = 1;
+  static constexpr bool kBlockScales = false;
+
+  template <class Ring, int Count>
+  __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
+                                  Sum (&sums)[Count]) {
+    multiply_codes<Int8>(ring, warpgroup, blocks, sums);
+  }
+};
+
+// The fp8 tensor cores keep some 14 bits of a sum and truncate, so a large sum drifts. Every few
+// stages its leading bits move to a bf16 total, and only the exact remainder stays behind. That
+// loses nothing, in half the registers of an fp32 total, which the widest tile could not spare.
+struct Fp8Product {
+  using Sum = float;
+  static constexpr int kTokenBytes = 1;
+  static constexpr bool kBlockScales = false;
+
+  template <class Ring, int Count>
+  __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan& plan,
+                                  Sum (&sums)[Count]) {
+    std::uint32_t totals[Count / 2] = {};
+    // The second warpgroup is half a period off, so the tensor cores always have one to serve.
+    int run = larger(plan.promotion_blocks >> warpgroup, 1);
+    for (;; run = plan.promotion_blocks) {
+      multiply_codes<Fp8>(ring, warpgroup, smaller(run, blocks), sums);
+      blocks -= run;
+      if (blocks <= 0) break;
+#pragma unroll
+      for (int i = 0; i < Count; i += 2) promote(totals[i / 2], sums[i], sums[i + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      const float2 total = ptx::unpack_pair<BFloat16>(totals[i / 2]);
+      sums[i] += total.x, sums[i + 1] += total.y;
+    }
+  }
+
+  // One block of PTX, or the compiler keeps each total in two registers and spills.
+  __device__ static void promote(std::uint32_t& totals, float& low, float& high) {
+    asm volatile(
+        "{ .reg .b32 part;\n"
+        "shl.b32 part, %0, 16;        add.rn.f32 %1, %1, part;\n"
+        "and.b32 part, %0, 0xFFFF0000; add.rn.f32 %2, %2, part;\n"
+        "cvt.rn.bf16x2.f32 %0, %2, %1;\n"
+        "shl.b32 part, %0, 16;        sub.rn.f32 %1, %1, part;\n"
+        "and.b32 part, %0, 0xFFFF0000; sub.rn.f32 %2, %2, part; }"
+        : "+r"(totals), "+f"(low), "+f"(high));
+  }
+};
+
+// Each stage's product is scaled into an fp32 total.
+struct Fp8BlockProduct {
+  using Sum = float;
+  static constexpr int kTokenBytes = 1;
+  static constexpr bool kBlockScales = true;
+
+  template <class Ring, int Count>
+  __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
+                                  Sum (&sums)[Count]) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int channel = threadIdx.x / kWarpSize * 16 + lane / 4;
+    float partial[Count] = {};
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
+      ptx::pin(partial);
+      start_stage<Fp8>(ring, warpgroup, partial, false);
+      const float channel_scales[] = {ring.channel_scales()[channel],
+                                      ring.channel_scales()[channel + 8]};
+      float2 token_scales[Count / 4];
+#pragma unroll
+      for (int j = 0; j < Count / 4; ++j) {
+        token_scales[j] = reinterpret_cast<const float2*>(ring.token_scales())[4 * j + lane % 4];
+      }
+      ptx::await_wgmmas<0>();
+      ptx::pin(partial);
+      __syncwarp();  // every lane has read its scales
+      ring.release(ring.advance());
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const float token_scale = i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y;
+        sums[i] = scale_sum(partial[i], token_scale, channel_scales[i / 2 % 2], sums[i]);
+      }
+    }
+  }
+};
+
+// Weights are decoded to the tokens' 16-bit format in registers, half a stage at a time, while the
+// MMAs of the previous half run.
+template <class Half, class Code>
+struct WeightOnlyProduct {
+  using Sum = float;
+  static constexpr int kTokenBytes = 2;
+  static constexpr bool kBlockScales = false;
+
+  // Of the 16 codes of `step`, the MMA wants numbers 2t, 2t + 1, 2t + 8 and 2t + 9 in lane t of 4.
+  __device__ static std::uint32_t read_codes(const char* weights, int row, int step) {
+    const int t = threadIdx.x % 4;
+    const auto* words = reinterpret_cast<const std::uint32_t*>(weights + row * kStageDepth +
+                                                               (step ^ (row % 8)) * 16);
+    return __byte_perm(words[t / 2], words[t / 2 + 2], t % 2 == 0 ? 0x5410 : 0x7632);
+  }
+
+  template <class Ring, int Count>
+  __device__ static void multiply(Ring& ring, int /*warpgroup*/, int blocks, const MatmulPlan&,
+                                  Sum (&sums)[Count]) {
+    const int row = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
+    std::uint32_t fragments[2][4][4];
+    int running = -1;
+    ptx::pin(sums);
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
+      ring.await_filled();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          ptx::decode_fragment<Code, Half>(read_codes(ring.weights(), row, 4 * half + step),
+                                           read_codes(ring.weights(), row + 8, 4 * half + step),
+                                           fragments[half][step]);
+        }
+#pragma unroll
+        for (auto& fragment : fragments[half]) ptx::pin(fragment);
+        const auto tokens = ptx::SwizzledTile::at(ring.tokens(half));
+        ptx::begin_wgmmas();
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          ptx::wgmma(Half{}, sums, fragments[half][step], tokens.step(step), true);
+        }
+        ptx::commit_wgmmas();
+        ptx::await_wgmmas<1>();
+        if (half == 0 && running >= 0) ring.release(running);
+      }
+      running = ring.advance();
+    }
+    ptx::await_wgmmas<0>();
+    ptx::pin(sums);
+    ring.release(running);
+  }
+};
+
+template <class Body>
+void dispatch_product(const Matmul& problem, Body body) {
+  const bool int8 = problem.weight.dtype == DType::Int8;
+  if (problem.a.dtype == DType::Float16) {
+    int8 ? body(WeightOnlyProduct<Float16, Int8>{}) : body(WeightOnlyProduct<Float16, Fp8>{});
+  } else if (problem.a.dtype == DType::BFloat16) {
+    int8 ? body(WeightOnlyProduct<BFloat16, Int8>{}) : body(WeightOnlyProduct<BFloat16, Fp8>{});
+  } else if (int8) {
+    body(Int8Product{});
+  } else {
+    problem.scales_vary_along_k() ? body(Fp8BlockProduct{}) : body(Fp8Product{});
+  }
+}
+
+}  // namespace narrowbit::cuda

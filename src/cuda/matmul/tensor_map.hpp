@@ -1,0 +1,16 @@
+// Describes a matrix to the tensor memory accelerator.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "problems/matrix.hpp"
+
+namespace narrowbit::cuda {
+
+// Tiles are `tile_rows` rows of 128 bytes, in the 128-byte swizzle. Elements have 8 or 16 bits.
+CUtensorMap swizzled_tile_map(const Matrix& matrix, std::int64_t rows, std::int64_t columns,
+                              int tile_rows);
+
+}  // namespace narrowbit::cuda

@@ -1,0 +1,67 @@
+// The tensor memory accelerator: tiles between global and shared memory. What lies outside the
+// tensor reads as zero and is not written.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/sm90_sync.cuh"
+
+namespace narrowbit::cuda::ptx {
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void prefetch_tile_to_l2(const CUtensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row)
+               : "memory");
+}
+
+__device__ inline void load_tile(void* shared, const CUtensorMap& map, int row, int column,
+                                 Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address())
+      : "memory");
+}
+
+// Lands at the same place, and signals the same barrier, in both blocks of a cluster of two.
+__device__ inline void load_tile_for_pair(void* shared, const CUtensorMap& map, int row, int column,
+                                          Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address()), "h"(std::uint16_t{0b11})
+      : "memory");
+}
+
+__device__ inline void store_tile(const void* shared, const CUtensorMap& map, int row, int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(shared_address(shared))
+      : "memory");
+}
+
+// Returns when this thread's stores no longer need their shared memory.
+__device__ inline void await_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void publish_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Four 8x8 matrices of 16-bit values, each transposed. Lane i gives the address of row i.
+__device__ inline void store_transposed(void* row, const std::uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+}  // namespace narrowbit::cuda::ptx
