@@ -24,16 +24,12 @@ std::optional<DType> dtype_of(DLDataType type) {
     int bits;
     DType dtype;
   };
-  static constexpr Entry kEntries[] = {{kDLFloat, 32, DType::Float32},
-                                       {kDLBfloat, 16, DType::BFloat16},
-                                       {kDLInt, 8, DType::Int8},
-                                       {kDLFloat8_e4m3fn, 8, DType::Float8E4M3},
-                                       {kDLFloat, 16, DType::Float16},
-                                       {kDLInt, 32, DType::Int32},
-                                       {kDLInt, 64, DType::Int64},
-                                       {kDLFloat, 64, DType::Float64},
-                                       {kDLUInt, 8, DType::UInt8},
-                                       {kDLFloat8_e4m3fnuz, 8, DType::Float8E4M3Fnuz}};
+  static constexpr Entry kEntries[] = {
+      {kDLFloat, 32, DType::Float32}, {kDLBfloat, 16, DType::BFloat16},
+      {kDLInt, 8, DType::Int8},       {kDLFloat8_e4m3fn, 8, DType::Float8E4M3},
+      {kDLFloat, 16, DType::Float16}, {kDLInt, 32, DType::Int32},
+      {kDLInt, 64, DType::Int64},     {kDLFloat, 64, DType::Float64},
+      {kDLUInt, 8, DType::UInt8},     {kDLFloat8_e4m3fnuz, 8, DType::Float8E4M3Fnuz}};
   for (const Entry& entry : kEntries) {
     if (entry.code == type.code && entry.bits == type.bits && type.lanes == 1) return entry.dtype;
   }
@@ -65,8 +61,8 @@ bool is_negated(PyObject* tensor) {
 void bind_tensor_types(PyObject* tensor_type, PyObject* parameter_type) {
   // These references last as long as the process.
   PyObject* capsule = checked(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
-  const auto* header =
-      static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (header == nullptr) throw PythonError();
   const std::uint32_t offered = header->version.major;
   while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
@@ -90,7 +86,8 @@ Arguments::Arguments(const char* operation, PyObject* const* values, Py_ssize_t 
 }
 
 PyObject* Arguments::next() {
-  if (remaining_-- <= 0) throw std::invalid_argument(std::string(operation_) + ": too few arguments");
+  if (remaining_-- <= 0)
+    throw std::invalid_argument(std::string(operation_) + ": too few arguments");
   return *values_++;
 }
 
@@ -106,7 +103,8 @@ void Arguments::fail_type(const char* name, PyObject* value, const char* needed)
 TensorView Arguments::tensor(const char* name) {
   PyObject* value = next();
   if (Py_TYPE(value) != torch.tensor_type && Py_TYPE(value) != torch.parameter_type) {
-    if (PyType_IsSubtype(Py_TYPE(value), torch.tensor_type) == 0) fail_type(name, value, "a tensor");
+    if (PyType_IsSubtype(Py_TYPE(value), torch.tensor_type) == 0)
+      fail_type(name, value, "a tensor");
     if (!dispatched_) throw NeedsDispatcher();
   }
   DLTensor source{};

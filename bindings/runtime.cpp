@@ -41,10 +41,10 @@ PyObject* call_cuda_info(PyObject* /*module*/, PyObject* /*unused*/) {
     if (devices == nullptr) throw PythonError();
     Py_ssize_t index = 0;
     for (const CudaDeviceInfo& device : info.devices) {
-      PyList_SetItem(devices, index++,
-                     Py_BuildValue("{s:s,s:i,s:s}", "name", device.name.c_str(),
-                                   "compute_capability", device.compute_capability, "path",
-                                   device.path.c_str()));
+      PyList_SetItem(
+          devices, index++,
+          Py_BuildValue("{s:s,s:i,s:s}", "name", device.name.c_str(), "compute_capability",
+                        device.compute_capability, "path", device.path.c_str()));
     }
     return Py_BuildValue("{s:O,s:i,s:i,s:s,s:N}", "built", info.built ? Py_True : Py_False,
                          "toolkit_version", info.toolkit_version, "driver_version",

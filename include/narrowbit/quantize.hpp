@@ -47,8 +47,8 @@ enum class SlotOrder : std::uint8_t {
 };
 
 // Quantizes each token of `input` ([m, n] or [m, 1, n]) once for each of its `expert_ids`
-// ([m, topk]), smoothed by that expert's row of `smoothing` ([experts, n]). `codes` and `scales` are
-// contiguous buffers of any shape.
+// ([m, topk]), smoothed by that expert's row of `smoothing` ([experts, n]). `codes` and `scales`
+// are contiguous buffers of any shape.
 void quantize_topk(const Context& context, const TensorView& input, const TensorView& smoothing,
                    const TensorView& expert_ids, const TensorView& codes, const TensorView& scales,
                    SlotOrder order, Rounding rounding = Rounding::NearestEven);

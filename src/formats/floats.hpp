@@ -29,7 +29,8 @@ struct BFloat16 {
     return code;
 #else
     const std::uint32_t bits = bits_of(value);
-    return is_nan(value) ? 0x7FFF : static_cast<Storage>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+    return is_nan(value) ? 0x7FFF
+                         : static_cast<Storage>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 #endif
   }
 };

@@ -50,8 +50,8 @@ Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_mat
 void check_int8_limits(const Call& call, const Matmul& problem) {
   if (problem.a.dtype != DType::Int8) return;
   if (problem.k > kMaxInt8Depth) {
-    call.fail("`weight` has rows of " + std::to_string(problem.k) + ", but int8 sums can wrap above " +
-              std::to_string(kMaxInt8Depth));
+    call.fail("`weight` has rows of " + std::to_string(problem.k) +
+              ", but int8 sums can wrap above " + std::to_string(kMaxInt8Depth));
   }
   if (problem.scales_vary_along_k()) {
     call.fail("`weight` has dtype int8, but needs float8_e4m3fn when scales vary along a row");
@@ -113,7 +113,8 @@ LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLay
 
 void quantize_input(LinearPlan& plan, const LinearLayer& layer, Device device,
                     const Context& context) {
-  const auto misalignment = reinterpret_cast<std::uintptr_t>(context.workspace) % Staging::kAlignment;
+  const auto misalignment =
+      reinterpret_cast<std::uintptr_t>(context.workspace) % Staging::kAlignment;
   char* codes = static_cast<char*>(context.workspace) + (Staging::kAlignment - misalignment);
   const Matrix scales{codes + plan.staging.code_bytes, DType::Float32, 1, plan.input.rows};
   plan.matmul.a.data = codes;

@@ -59,12 +59,9 @@ void dequantize(const Context& context, const QuantizedMatrix& matrix, const Ten
   const Argument out = call("out", out_view).dtype(ops::kFloats).shaped_like(codes);
   out.writable().apart_from(codes).apart_from(scales);
   const ops::SizedMatrix sized = ops::as_matrix(codes);
-  Dequantization problem{sized.rows,
-                         sized.columns,
-                         sized.matrix,
-                         ops::as_scale_grid(scales, sized),
-                         {},
-                         ops::as_matrix(out).matrix};
+  Dequantization problem{sized.rows,   sized.columns,
+                         sized.matrix, ops::as_scale_grid(scales, sized),
+                         {},           ops::as_matrix(out).matrix};
   if (matrix.zero_points) {
     problem.zero_points =
         ops::as_zero_points(call("zero_points", *matrix.zero_points), codes, sized.rows);

@@ -40,7 +40,8 @@ void row_sums(const Context& context, const TensorView& codes_view, const Tensor
   Call call("row_sums");
   const Argument codes = call("codes", codes_view).dtype(DType::Int8).rank(2);
   const auto [rows, columns, values] = ops::as_matrix(codes);
-  if (columns > kMaxColumns) codes.fail_shape("at most " + std::to_string(kMaxColumns) + " columns");
+  if (columns > kMaxColumns)
+    codes.fail_shape("at most " + std::to_string(kMaxColumns) + " columns");
   call("sums", sums).dtype(DType::Int32).shape({rows}).contiguous().apart_from(codes);
   if (rows == 0) return;
   ops::run(RowSums{rows, columns, values, static_cast<std::int32_t*>(sums.data)}, call.device(),

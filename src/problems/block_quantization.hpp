@@ -39,7 +39,8 @@ struct Dequantization {
   Matrix out;
 
   [[nodiscard]] NARROWBIT_INLINE float value(std::int64_t row, std::int64_t column) const {
-    const std::uint8_t code = static_cast<const std::uint8_t*>(codes.data)[codes.offset(row, column)];
+    const std::uint8_t code =
+        static_cast<const std::uint8_t*>(codes.data)[codes.offset(row, column)];
     return (decode_code(code, codes.dtype) - static_cast<float>(zero_points.at(row))) *
            scales.at(row, column >> kBlockShift);
   }

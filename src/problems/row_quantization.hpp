@@ -59,7 +59,7 @@ struct RowQuantization {
   Rows<std::uint8_t> codes;
   Rows<float> scales;                   // may be null when the scales are given
   std::int32_t* zero_points = nullptr;  // laid out like `scales`; ScaleSource::Asymmetric only
-  bool interleaved = false;  // no strides give the memory order of the rows of `codes`
+  bool interleaved = false;             // no strides give the memory order of the rows of `codes`
 
   ScaleSource source = ScaleSource::Symmetric;
   ScaleFormula formula;
@@ -89,8 +89,9 @@ struct RowQuantization {
   [[nodiscard]] NARROWBIT_INLINE std::int64_t expert(RowIndex row) const {
     if (experts.ids.data == nullptr) return 0;
     const std::int64_t at = experts.ids.offset(row);
-    std::int64_t id = experts.ids_are_int64 ? static_cast<const std::int64_t*>(experts.ids.data)[at]
-                                            : static_cast<const std::int32_t*>(experts.ids.data)[at];
+    std::int64_t id = experts.ids_are_int64
+                          ? static_cast<const std::int64_t*>(experts.ids.data)[at]
+                          : static_cast<const std::int32_t*>(experts.ids.data)[at];
     if (experts.map != nullptr) id = id >= 0 && id < experts.map_size ? experts.map[id] : -1;
     return id < experts.count ? id : -1;
   }

@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from narrowbit._cli.bench import BenchCommand, bench
 from narrowbit._cli.doctor import doctor
 from narrowbit._cli.generate import generate
 from narrowbit._cli.quantize import quantize
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (quantize, generate, doctor):
     app.command()(command)
+app.command(cls=BenchCommand)(bench)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

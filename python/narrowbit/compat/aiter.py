@@ -39,7 +39,7 @@ def pertoken_quant(
     *,
     rounding: Rounding = "nearest",
 ) -> tuple[Tensor, Tensor]:
-    """Returns codes [..., n] and scales [..., 1] of `x * x_scale`; a given `scale` is used as is."""
+    """Returns codes [..., n] and scales [..., 1] of `x * x_scale`. A given `scale` is kept."""
     operation = "pertoken_quant"
     truncate = _truncates(operation, rounding)
     check_tensor(operation, "x", x)
@@ -169,10 +169,10 @@ def _quantize_with(
 
 
 def _swap_hint(out: object, input: object) -> str:
-    if isinstance(out, Tensor) and isinstance(input, Tensor) and out.dim() == 3:
-        if out.shape != input.shape and out.transpose(0, 1).shape == input.shape:
-            return "; for [k, m, n] memory pass the swapped view `out.transpose(0, 1)`"
-    return ""
+    if not isinstance(out, Tensor) or not isinstance(input, Tensor) or out.dim() != 3:
+        return ""
+    is_swapped = out.shape != input.shape and out.transpose(0, 1).shape == input.shape
+    return "; for [k, m, n] memory pass the view `out.transpose(0, 1)`" if is_swapped else ""
 
 
 def _renamed(error: Exception, operation: str, hint: str = "", **names: str) -> Exception:

@@ -21,7 +21,9 @@ def _write_nothing(name: str, *arguments: object) -> None:
     # Without this check, one meta tensor among real ones would leave real outputs unwritten.
     devices = {str(value.device) for value in arguments if isinstance(value, torch.Tensor)}
     if len(devices) > 1:
-        raise ValueError(f"{name}: tensors are on {' and '.join(sorted(devices))}, but need one device")
+        raise ValueError(
+            f"{name}: tensors are on {' and '.join(sorted(devices))}, but need one device"
+        )
 
 
 def _define(name: str, parameters: str) -> Callable[..., None]:

@@ -104,7 +104,7 @@ def quantize_per_group(
     check_tensor("quantize_per_group", "input", input)
     if not isinstance(group_size, int) or group_size < 1:
         raise ValueError(
-            f"quantize_per_group: `group_size` is {group_size!r}, but needs to be a positive integer"
+            f"quantize_per_group: `group_size` is {group_size!r}, but needs to be 1 or more"
         )
     codes = empty_codes("quantize_per_group", input, dtype)
     groups = ceil_div(input.shape[-1], group_size)

@@ -1,0 +1,6 @@
+if(NOT NARROWBIT_HAS_CUDA)
+  message(FATAL_ERROR "NARROWBIT_BENCHMARKS needs nvcc")
+endif()
+add_executable(plan_sweep plan_sweep.cpp)
+target_include_directories(plan_sweep PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(plan_sweep PRIVATE narrowbit CUDA::cudart_static)

@@ -1,0 +1,159 @@
+"""`narrowbit bench`."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from narrowbit._cli.options import Device
+
+if TYPE_CHECKING:
+    import torch
+
+    from narrowbit._bench.table import Table
+
+_JSON_VERSION = 1
+# The list options that each family reads.
+_FAMILIES = {
+    "smoothquant": ("-d", "-m", "-n"),
+    "linear": ("-d", "-m", "--shape", "--scheme"),
+    "memory": ("--scheme",),
+}
+_LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_SMOOTHQUANT_ROWS = (1, 8, 16, 32, 48, 64, 128, 256, 1024)
+
+Lists = dict[str, list[str]]
+
+
+class BenchCommand(TyperCommand):
+    """Lets a list follow its flag as separate words: `-m 1 8 16`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            follows_list = len(words) >= 2 and words[-2] in _LIST_FLAGS
+            if follows_list and not word.startswith("-") and word not in _FAMILIES:
+                words.append(words[-2])
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _list_option(flag: str, meaning: str, default: str) -> Any:
+    return typer.Option(flag, metavar="LIST", help=meaning, show_default=default)
+
+
+def bench(
+    family: Annotated[
+        str | None,
+        typer.Argument(metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all"),
+    ] = None,
+    dtypes: Annotated[
+        list[str] | None,
+        _list_option("-d", "Input dtypes: bf16, fp16, fp32.", "bf16; fp32 for linear on a CPU"),
+    ] = None,
+    rows: Annotated[list[str] | None, _list_option("-m", "Row counts.", "by family")] = None,
+    columns: Annotated[
+        list[str] | None, _list_option("-n", "Row lengths for smoothquant.", "5120")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        _list_option(
+            "--shape", "Weights for linear, as NxK.", "Llama-3.1-8B's; 4096x4096 on a CPU"
+        ),
+    ] = None,
+    schemes: Annotated[
+        list[str] | None, _list_option("--scheme", "Schemes for linear and memory.", "int8, fp8")
+    ] = None,
+    device: Device = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not Markdown.")] = False,
+) -> None:
+    """Time narrowbit's kernels beside PyTorch's."""
+    if family is not None and family not in _FAMILIES:
+        raise ValueError(f"FAMILY is {family!r}, but must be one of {', '.join(_FAMILIES)}")
+    given = {"-d": dtypes, "-m": rows, "-n": columns, "--shape": shapes, "--scheme": schemes}
+    lists = {flag: re.split(r"[,\s]+", ",".join(words)) for flag, words in given.items() if words}
+    for flag in lists:
+        if family is not None and flag not in _FAMILIES[family]:
+            raise ValueError(f"{flag} was given, but `bench {family}` does not use it")
+
+    import torch
+
+    from narrowbit._cli.models import choose_device
+
+    chosen = choose_device(device)
+    # All families check their options before any of them runs.
+    runs = [_tables(name, lists, chosen) for name in ([family] if family else _FAMILIES)]
+    machine = _describe(chosen)
+    try:
+        if as_json:
+            tables = [dataclasses.asdict(table) for table in itertools.chain(*runs)]
+            print(json.dumps({"version": _JSON_VERSION, "machine": machine, "tables": tables}))
+        else:
+            print(f"{machine}\n")
+            for table in itertools.chain(*runs):
+                print(table.markdown(), flush=True)
+    except torch.OutOfMemoryError:
+        raise ValueError(f"these sizes do not fit on {chosen}; choose smaller ones") from None
+
+
+def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Table]":
+    import torch
+
+    from narrowbit._bench import linear, memory, smoothquant
+    from narrowbit._nn.schemes import get_scheme
+
+    schemes = [get_scheme(name) for name in lists.get("--scheme", ("int8", "fp8"))]
+    if family == "memory":
+        return memory.tables(schemes)
+    on_cpu = device.type == "cpu"
+    names = lists.get("-d", ["fp32" if family == "linear" and on_cpu else "bf16"])
+    dtypes = [getattr(torch, _dtype_name(name)) for name in names]
+    rows = [_size("-m", word) for word in lists.get("-m", ())]
+    if family == "smoothquant":
+        columns = [_size("-n", word) for word in lists.get("-n", ["5120"])]
+        return smoothquant.tables(device, dtypes, rows or _SMOOTHQUANT_ROWS, columns)
+    shapes = [_shape(word) for word in lists.get("--shape", ())]
+    if on_cpu:
+        return linear.tables(
+            device, dtypes, rows or (1, 16, 128), shapes or [(4096, 4096)], schemes
+        )
+    rows = rows or [1, 8, 16, 128, 1024, 4096]
+    return linear.tables(device, dtypes, rows, shapes or linear.LLAMA_8B_LAYER, schemes)
+
+
+def _dtype_name(word: str) -> str:
+    if word not in _DTYPES and word not in _DTYPES.values():
+        raise ValueError(f"-d has {word!r}, but takes only {', '.join(_DTYPES)}")
+    return _DTYPES.get(word, word)
+
+
+def _size(flag: str, word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise ValueError(f"{flag} has {word!r}, but takes only positive whole numbers")
+    return int(word)
+
+
+def _shape(word: str) -> tuple[int, int]:
+    outputs, cross, inputs = word.partition("x")
+    if not cross:
+        raise ValueError(f"--shape has {word!r}, but takes only the form NxK, such as 4096x4096")
+    return _size("--shape", outputs), _size("--shape", inputs)
+
+
+def _describe(device: "torch.device") -> str:
+    import torch
+
+    from narrowbit._library import native
+
+    if device.type == "cuda":
+        gpu = native.cuda_info()["devices"][device.index or 0]
+        hardware = f"{gpu['name']} ({gpu['path']} kernels)"
+    else:
+        hardware = f"CPU ({native.cpu_info()['active_isa']}, {torch.get_num_threads()} threads)"
+    return f"{hardware}, narrowbit {native.version()}, torch {torch.__version__}"
