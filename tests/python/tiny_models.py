@@ -1,4 +1,4 @@
-"""Small transformers models with random weights, and a tokenizer for them. Nothing is downloaded."""
+"""Small transformers models with random weights, and a tokenizer for them."""
 
 import tokenizers
 import torch

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from narrowbit._nn import QuantizedLinear, Scheme
-from narrowbit._nn.float_layers import bias_of, weight_of
+from narrowbit._nn.float_layers import bias_of, dense_weight_of
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
@@ -21,7 +21,7 @@ class LayerRecipe:
 
     def float_tensors(self, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
         """The smoothed weight and bias. The weight is fp32, so that it is rounded only once."""
-        weight, bias = weight_of(layer), bias_of(layer)
+        weight, bias = dense_weight_of(layer), bias_of(layer)
         if self.input_factors is not None:
             weight = weight * self.input_factors.to(weight.device)
         if self.output_factors is not None:

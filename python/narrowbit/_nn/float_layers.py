@@ -25,6 +25,12 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight if isinstance(layer, nn.Linear) else weight.T
 
 
+def dense_weight_of(layer: nn.Module) -> Tensor:
+    """`weight_of`, copied if it is transposed or, as in some memory-mapped files, misaligned."""
+    weight = weight_of(layer).contiguous()
+    return weight.clone() if weight.data_ptr() % weight.element_size() else weight
+
+
 def bias_of(layer: nn.Module) -> Tensor | None:
     return None if layer.bias is None else cast(Tensor, layer.bias).detach()
 

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import ops
-from narrowbit._nn.float_layers import bias_of, conversion_obstacle, is_float_linear, weight_of
+from narrowbit._nn.float_layers import (
+    bias_of,
+    conversion_obstacle,
+    dense_weight_of,
+    is_float_linear,
+)
 from narrowbit._nn.schemes import Scheme, get_scheme
 from narrowbit.ops import linear
 from narrowbit.ops._arguments import FLOAT_DTYPES, choice
@@ -75,7 +80,7 @@ class QuantizedLinear(nn.Module):
             )
         if obstacle := conversion_obstacle(module):
             raise ValueError(f"from_float: `module` needs to be a plain layer, but {obstacle}")
-        layer = cls._from_tensors(weight_of(module), bias_of(module), scheme, input_scale)
+        layer = cls._from_tensors(dense_weight_of(module), bias_of(module), scheme, input_scale)
         return layer._in_mode_of(module)
 
     @classmethod

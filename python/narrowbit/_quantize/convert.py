@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from narrowbit._calibration import LayerRecipe, Progress, Recipe
+from narrowbit._calibration import LayerRecipe, Progress, Recipe, calibrate
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_float_linear
-from narrowbit._quantize.report import Report, abridged
+from narrowbit._quantize.report import Report, abridged, by_reason
 from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,7 +32,7 @@ def quantize(
     If this raises, the model is as it was. What was done is logged to the "narrowbit" logger.
     """
     report = quantize_with_report(model, scheme, calibration=calibration, skip=skip)
-    limits = {report.float_line(why) for why in {*report.kept_float.values()} - {*EXPECTED_REASONS}}
+    limits = [line for why, line in report.float_lines().items() if why not in EXPECTED_REASONS]
     for line in report.summary():
         _log.log(logging.WARNING if line in limits else logging.INFO, "%s", line)
     return model
@@ -59,9 +59,10 @@ def quantize_with_report(
     progress = progress or (lambda stage, done, total: None)
     # Tensors made in inference mode could never be loaded into or trained through.
     with torch.inference_mode(False), torch.no_grad():
-        if calibration is not None:
-            raise NotImplementedError("calibration")
-        recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
+        if calibration is None:
+            recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
+        else:
+            recipe = calibrate(model, selection.layers, scheme, calibration, tokenizer, progress)
         built = {}
         for name, layer in selection.layers.items():
             built[name] = _with_device_hook(recipe.layers[name].build(layer), layer)
@@ -97,8 +98,7 @@ def _why_none(selection: Selection) -> str:
     if not selection.kept_float:
         return "has no float nn.Linear or Conv1D; is it quantized already?"
     reasons = (
-        f"{abridged(name for name, why in selection.kept_float.items() if why == reason)} ({reason})"
-        for reason in dict.fromkeys(selection.kept_float.values())
+        f"{abridged(names)} ({why})" for why, names in by_reason(selection.kept_float).items()
     )
     return f"all of them stay float: {'; '.join(reasons)}"
 

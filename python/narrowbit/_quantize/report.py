@@ -24,7 +24,7 @@ class Report:
         """A few lines for a person to read."""
         share = self.quantized_weights / self.total_weights
         lines = [f"Quantized {_count(self.quantized)} to {self.scheme}: {share:.1%} of the weights"]
-        lines += [self.float_line(reason) for reason in dict.fromkeys(self.kept_float.values())]
+        lines += self.float_lines().values()
         if self.calibration_inputs:
             lines.append(
                 f"Smoothed {_count(self.smoothed)} "
@@ -42,14 +42,24 @@ class Report:
             )
         return lines
 
-    def float_line(self, reason: str) -> str:
-        names = [name for name, why in self.kept_float.items() if why == reason]
-        return f"Kept {_count(names)} float ({reason}): {abridged(names)}"
+    def float_lines(self) -> dict[str, str]:
+        """The summary's line for each reason to stay float."""
+        return {
+            why: f"Kept {_count(names)} float ({why}): {abridged(names)}"
+            for why, names in by_reason(self.kept_float).items()
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, ready for JSON."""
         share = self.quantized_weights / self.total_weights
         return {**dataclasses.asdict(self), "quantized_share": share}
+
+
+def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, why in reasons.items():
+        names[why].append(name)
+    return names
 
 
 def abridged(names: Iterable[str], limit: int = 6) -> str:

@@ -57,6 +57,8 @@ def select_layers(model: nn.Module, scheme: Scheme, skip: Iterable[str] | None) 
             _check_weight(names[0], layer)
             selection.layers[names[0]] = layer
             selection.aliases[names[0]] = names
+    for name in filter(lambda name: _is_expert_stack(name, modules[name]), modules):
+        selection.kept_float[name] = SKIPPED if name in skipped else "experts in one 3-D tensor"
     return selection
 
 
@@ -103,6 +105,12 @@ def _routers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
         for name, child in children.items():
             if "router" in name or (has_experts and name.rpartition("_")[2] == "gate"):
                 yield from child.modules()
+
+
+def _is_expert_stack(name: str, module: nn.Module) -> bool:
+    """No linear layer, but most of its model's weights, so the report must mention it."""
+    is_stack = any(own.dim() == 3 for own in module.parameters(recurse=False))
+    return is_stack and "expert" in name
 
 
 def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:
