@@ -12,14 +12,16 @@
 namespace narrowbit::test {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-std::uint32_t code_count(DType dtype) { return 1U << (8 * element_bytes(dtype)); }
+std::uint32_t code_count(DType dtype) { return element_bytes(dtype) == 1 ? 0x100 : 0x10000; }
 
 // Each value of the format, each tie between two of them, and the floats next to those.
 std::vector<double> boundaries(DType dtype) {
-  std::vector<double> values = {kInfinity, -kInfinity, std::nan(""), -std::nan(""), 1e-45, -1e-45,
-                                3.4e38,    -3.4e38,    465,          65519,         65520, 1e10};
+  std::vector<double> values = {465, 65519, 65520, 1e10};
+  for (const double extreme :
+       {std::numeric_limits<double>::infinity(), std::nan(""), 1e-45, 3.4e38}) {
+    values.insert(values.end(), {extreme, -extreme});
+  }
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
   for (std::uint32_t code = 0; code < code_count(dtype); ++code) {
     const double value = decode(code, dtype);
     const double next = decode((code + 1) % code_count(dtype), dtype);
