@@ -2,13 +2,19 @@
 
 import argparse
 import json
+import re
+import shutil
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# For a file in no build, such as the example or CUDA host code on a machine without nvcc.
+NVCC = shutil.which("nvcc")
+# For a file in no build, such as the example, a benchmark, or CUDA host code in a CPU-only build.
 PLAIN_FLAGS = ["--", "-std=c++20", "-Iinclude", "-Isrc"]
+if NVCC:
+    PLAIN_FLAGS.append(f"-isystem{Path(NVCC).resolve().parents[1] / 'include'}")
 
 
 def flags_by_file(builds: list[Path]) -> dict[Path, list[str]]:
@@ -19,13 +25,16 @@ def flags_by_file(builds: list[Path]) -> dict[Path, list[str]]:
     return flags
 
 
-def is_clean(file: Path, flags: list[str]) -> bool:
+def check(file: Path, flags: list[str]) -> str:
     # The builds use GCC, some of whose warning options clang lacks.
     command = ["clang-tidy", "--quiet", "--extra-arg=-Wno-unknown-warning-option", str(file)]
     result = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        print(f"{file}:\n{result.stdout}{result.stderr}", flush=True)
-    return result.returncode == 0
+    if result.returncode == 0:
+        return "clean"
+    if not NVCC and re.search(r"'cuda\w*\.h' file not found", result.stdout):
+        return "skipped for lack of the CUDA toolkit"
+    print(f"{file}:\n{result.stdout}{result.stderr}", flush=True)
+    return "with findings"
 
 
 def main() -> int:
@@ -41,9 +50,9 @@ def main() -> int:
         for file in (sorted(path.rglob("*.cpp")) if path.is_dir() else [path])
     ]
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        clean = list(pool.map(lambda file: is_clean(file, flags.get(file, PLAIN_FLAGS)), files))
-    print(f"clang-tidy: {sum(clean)} of {len(files)} files are clean")
-    return 0 if files and all(clean) else 1
+        counts = Counter(pool.map(lambda file: check(file, flags.get(file, PLAIN_FLAGS)), files))
+    print("clang-tidy:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    return 1 if counts["with findings"] or not counts["clean"] else 0
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ app = typer.Typer(
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (quantize, generate, doctor):
-    app.command()(command)
+app.command()(quantize)
+app.command()(generate)
 app.command(cls=BenchCommand)(bench)
+app.command()(doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

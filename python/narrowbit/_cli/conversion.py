@@ -69,6 +69,8 @@ def convert(
         inputs: Any = "self" if calibration == "self" else None
         if text is not None:
             inputs = text_windows(tokenizer, text, model=model)
+            if model.config.is_encoder_decoder:  # it makes the decoder's input from the labels
+                inputs = [{"input_ids": ids, "labels": ids} for ids in inputs]
         with progress_display() as progress:
             report = quantize_with_report(
                 model, scheme, calibration=inputs, skip=skip, tokenizer=tokenizer, progress=progress

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 
 # UTF-32 first, as its little-endian mark starts with UTF-16's.
@@ -17,7 +18,7 @@ MAX_BYTES = 32 * 2**20
 
 
 def read_text(path: Path) -> str:
-    """Returns the text with `\\n` line ends and without a byte-order mark."""
+    """Returns the text without the differences that do not show in an editor."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     encoding = next((name for mark, name in _MARKED_ENCODINGS if data.startswith(mark)), "UTF-8")
@@ -39,7 +40,8 @@ def read_text(path: Path) -> str:
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).removesuffix("\x1a")
     if not text.strip():
         raise ValueError(f"{path} holds no text")
-    return text
+    lines = unicodedata.normalize("NFC", text).rstrip().split("\n")
+    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
 def _is_wide(data: bytes) -> bool:

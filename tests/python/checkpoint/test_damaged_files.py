@@ -87,7 +87,10 @@ def test_zero_points_of_zero_are_harmless(folder):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(lambda t: t.to(torch.int8), "is quantized.*experts"), (lambda t: t[:, :8], "have shape")],
+    [
+        (lambda t: t.to(torch.int8), "is quantized.*experts"),
+        (lambda t: t[:, :8], "down_proj ha(s|ve) shape"),
+    ],
 )
 def test_damaged_experts(change, cause, tmp_path):
     with edited_tensors(saved(quantized("mixtral"), tmp_path)) as tensors:

@@ -32,12 +32,14 @@ PRESETS["FP8_BLOCK"] = "fp8-block"
 
 
 def tolerance(model):
-    """Their dynamic int8 scale divides by 127.5 and ours by 127, so inputs round differently."""
     if model.dtype == torch.bfloat16:
         return 0.05  # they also round scales and decoded weights to bf16
-    if all(scheme.activations == "float" for scheme in schemes(model).values()):
+    used = set(schemes(model).values())
+    if SCHEMES["int8"] in used:
+        return 0.03  # their per-token scale divides by 127.5 and ours by 127
+    if all(scheme.activations == "float" for scheme in used):
         return 1e-5
-    return 0.02
+    return 0.005  # a last-bit difference can move an input to the next code
 
 
 @pytest.fixture(scope="module")

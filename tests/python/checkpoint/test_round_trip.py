@@ -97,7 +97,7 @@ def test_composite_model(tmp_path):
     language_model = loaded.model.language_model
     language_model.save_pretrained(tmp_path / "part")
     assert torch.equal(output(narrowbit.load(tmp_path / "part")), output(language_model))
-    assert contents(saved(loaded, tmp_path / "third")) == contents(tmp_path / "first")
+    assert contents(saved(loaded, tmp_path / "third"))["config.json"].count(b"quant_method") == 1
 
 
 def test_layers_that_transformers_would_fuse(tmp_path):

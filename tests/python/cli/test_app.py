@@ -33,6 +33,10 @@ def test_unknown_command(run):
     assert "quantise" in run("quantise").refusal()
 
 
+def test_bench_takes_lists_and_refuses_like_the_rest(run):
+    assert "fp64" in run("bench", "smoothquant", "-d", "bf16", "fp64").refusal()
+
+
 def test_doctor(run):
     outcome = run("doctor")
     assert outcome.status == 0

@@ -1,5 +1,6 @@
 import codecs
 import gzip
+import unicodedata
 
 import pytest
 
@@ -22,6 +23,9 @@ TEXT = "First line\n\nCafé “quoted” costs 5 €\n"
         TEXT.replace("\n", "\r").encode(),
         TEXT[:12].encode("utf-8-sig") + TEXT[12:].encode("utf-8-sig"),
         TEXT.encode() + b"\x1a",
+        TEXT.rstrip().encode(),
+        TEXT.replace("\n", " \t\n").encode() + b"\n\n",
+        unicodedata.normalize("NFD", TEXT).encode(),
     ],
 )
 def test_gives_the_clean_text(data, tmp_path):
