@@ -1,7 +1,7 @@
 """Finds where smoothing factors can be folded: a module whose output feeds only linear layers."""
 
 import functools
-import os.path
+import itertools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +48,9 @@ def _is_fully_observed(model: nn.Module, fold: Fold, flow: ChannelFlow) -> bool:
     source = model.get_submodule(fold.source)
     if any(id(parameter) in flow.used_in_the_open for parameter in source.parameters()):
         return False
-    paths = [name.split(".") for name in (fold.source, *fold.consumers)]
-    block = model.get_submodule(".".join(os.path.commonprefix(paths)))
+    levels = zip(*(name.split(".") for name in (fold.source, *fold.consumers)), strict=False)
+    common = itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)
+    block = model.get_submodule(".".join(parts[0] for parts in common))
     return all(id(parameter) in flow.used for parameter in block.parameters())
 
 

@@ -82,4 +82,4 @@ def _relative_change(output: Tensor, reference: Tensor) -> float:
     if not torch.equal(output.isfinite(), finite):
         return float("inf")
     output, reference = output[finite].double(), reference[finite].double()
-    return ((output - reference).norm() / reference.norm().clamp_min(1e-300)).item()
+    return float((output - reference).norm() / reference.norm().clamp_min(1e-300))

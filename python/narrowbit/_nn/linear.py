@@ -123,6 +123,16 @@ class QuantizedLinear(nn.Module):
             f"bias={self.bias is not None}, scheme={self.scheme.name}"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Holds the codes as bytes, since `pickle` cannot restore an FP8 tensor."""
+        state: dict[str, Any] = super().__getstate__()
+        state["_parameters"] = {**self._parameters, "weight": self.weight.view(torch.uint8)}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weight = _frozen(self.weight.view(self.scheme.dtype))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets codes and scales follow a move, but not a cast."""
         exact = (self.weight, self.weight_scale, self.input_scale)

@@ -12,6 +12,7 @@ from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_float_linear
 from narrowbit._quantize.report import Report, abridged, by_reason
 from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
+from narrowbit._quantize.swap import swap_in
 
 Model = TypeVar("Model", bound=nn.Module)
 _log = logging.getLogger("narrowbit")
@@ -68,7 +69,7 @@ def quantize_with_report(
             built[name] = _with_device_hook(recipe.layers[name].build(layer), layer)
             progress("Quantizing", len(built), len(selection.layers))
         report = _report(model, scheme, selection, recipe, built)
-        _swap(model, selection, recipe, built)
+        swap_in(model, selection, recipe, built)
     return report
 
 
@@ -106,32 +107,10 @@ def _why_none(selection: Selection) -> str:
 def _with_device_hook(quantized: QuantizedLinear, layer: nn.Module) -> QuantizedLinear:
     """In a model spread over devices, accelerate's hook brings each layer its input."""
     if hasattr(layer, "_hf_hook"):
-        from accelerate.hooks import add_hook_to_module
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         add_hook_to_module(quantized, layer._hf_hook)
     return quantized
-
-
-def _swap(
-    model: nn.Module, selection: Selection, recipe: Recipe, built: dict[str, QuantizedLinear]
-) -> None:
-    slots = [
-        (model.get_submodule(parent), child, name)
-        for name, aliases in selection.aliases.items()
-        for parent, _, child in (alias.rpartition(".") for alias in aliases)
-    ]
-    old_values = [(parameter, parameter.data) for parameter, _ in recipe.norm_values]
-    try:
-        for parameter, value in recipe.norm_values:
-            parameter.data = value
-        for parent, child, name in slots:
-            setattr(parent, child, built[name])
-    except BaseException:
-        for parameter, value in old_values:
-            parameter.data = value
-        for parent, child, name in slots:
-            parent._modules[child] = selection.layers[name]
-        raise
 
 
 def _report(

@@ -109,8 +109,7 @@ def _routers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
 
 def _is_expert_stack(name: str, module: nn.Module) -> bool:
     """No linear layer, but most of its model's weights, so the report must mention it."""
-    is_stack = any(own.dim() == 3 for own in module.parameters(recurse=False))
-    return is_stack and "expert" in name
+    return "expert" in name and any(own.dim() == 3 for own in module.parameters(recurse=False))
 
 
 def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,0 +1,43 @@
+"""The only step of `quantize` that changes the model. It happens wholly or not at all."""
+
+from typing import Any
+
+from torch import nn
+
+from narrowbit._calibration import Recipe
+from narrowbit._nn import QuantizedLinear
+from narrowbit._quantize.selection import Selection
+
+
+def swap_in(
+    model: nn.Module, selection: Selection, recipe: Recipe, built: dict[str, QuantizedLinear]
+) -> None:
+    slots = [
+        (model.get_submodule(parent), child, name)
+        for name, aliases in selection.aliases.items()
+        for parent, _, child in (alias.rpartition(".") for alias in aliases)
+    ]
+    pretrained = [inner for inner in model.modules() if hasattr(type(inner), "base_model_prefix")]
+    holders: list[Any] = [*pretrained, *(inner.config for inner in pretrained)]
+    old_attributes = [(vars(holder), dict(vars(holder))) for holder in holders]
+    old_values = [(parameter, parameter.data) for parameter, _ in recipe.norm_values]
+    try:
+        for parameter, value in recipe.norm_values:
+            parameter.data = value
+        for parent, child, name in slots:
+            setattr(parent, child, built[name])
+        if pretrained:
+            # Imported here, as it loads transformers. Without the mark, `save_pretrained` would
+            # write the codes under a float model's config.
+            from narrowbit._checkpoint import mark_quantized
+
+            mark_quantized(model)
+    except BaseException:
+        for parameter, value in old_values:
+            parameter.data = value
+        for parent, child, name in slots:
+            parent._modules[child] = selection.layers[name]
+        for attributes, old in old_attributes:
+            attributes.clear()
+            attributes.update(old)
+        raise

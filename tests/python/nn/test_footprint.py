@@ -1,0 +1,38 @@
+import pytest
+import torch
+import transformers
+
+from narrowbit import QuantizedLinear
+from narrowbit._nn import SCHEMES
+
+LLAMA_3_1_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+
+
+def footprint(model):
+    """Counts plain attributes too, where a repacked copy could hide."""
+    loose = [value for module in model.modules() for value in vars(module).values()]
+    tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, loose)]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_llama_8b_shrinks_by_more_than_1_75(scheme):
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(**LLAMA_3_1_8B)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    before = footprint(model)
+    blocks = model.model.layers
+    for name, module in list(blocks.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            input_scale = 1.0 if "static" in scheme else None
+            layer = QuantizedLinear.from_float(module, scheme, input_scale=input_scale)
+            blocks.set_submodule(name, layer)
+    assert before / footprint(model) > 1.75
