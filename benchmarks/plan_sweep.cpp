@@ -21,8 +21,9 @@ using cuda::MatmulPlan;
 using cuda::RowPlan;
 
 constexpr std::size_t kMiB = 1 << 20;
-constexpr std::int64_t kLlamaShapes[][2] = {
-    {6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}};
+// Llama-3.1-8B's four fused layers, its K projection, and two layers of a small model.
+constexpr std::int64_t kShapes[][2] = {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336},
+                                       {1024, 4096}, {3072, 768},  {768, 3072}};
 
 // The first is the library's choice.
 std::vector<MatmulPlan> matmul_plans(const Matmul& problem) {
@@ -34,28 +35,22 @@ std::vector<MatmulPlan> matmul_plans(const Matmul& problem) {
     return true;
   };
   const int promotion = chosen.promotion_blocks;
-  const int tokens = std::min(chosen.tokens, 128);
-  for (const int channels : {64, 128}) {
-    if (problem.m > 512 || (channels == 128 && tokens < 64)) continue;
-    const std::int64_t tiles = ceil_div(problem.n, channels) * ceil_div(problem.m, tokens);
+  for (const auto& [channels, tokens] :
+       {std::pair{64, 16}, {64, 32}, {64, 64}, {64, 128}, {128, 128}}) {
+    const std::int64_t token_tiles = ceil_div(problem.m, tokens);
+    if ((tokens > 16 && tokens >= 2 * problem.m) || token_tiles > (tokens < 64 ? 2 : 8)) continue;
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
-      if (splits > 1 && tiles * splits > 900) break;
-      for (const int stages : {3, 4, 6, 10, 16}) {
-        for (const int prefetch : {0, 4, 8, 16, -8, -16, -32}) {
-          add({MatmulKernel::Sm90Split, channels, tokens, stages, splits, prefetch, promotion});
-        }
+      const std::int64_t blocks = ceil_div(problem.n, channels) * token_tiles * splits;
+      if (splits > 1 && (blocks > 450 || splits * 128 > problem.k)) break;
+      for (const int stages : {3, 4, 6, 8, 10}) {
+        add({MatmulKernel::Sm90Split, channels, tokens, stages, splits, promotion});
       }
     }
   }
-  for (const int width : {128, 192, 256}) {
-    if (problem.m < 128 || (width > 128 && problem.scales_vary_along_k())) continue;
-    for (const int band : {4, 8, 16}) {
-      for (const int period : {4, 8, 16, 1024}) {
-        if (period != promotion && (problem.a.dtype != DType::Float8E4M3 || band != 8)) continue;
-        MatmulPlan plan{MatmulKernel::Sm90Persistent, 128, width, 8, 1, 4, period, band};
-        while (!add(plan)) --plan.stages;
-      }
-    }
+  for (const int tokens : {128, 192, 256}) {
+    if (problem.m <= 64 || (tokens > 128 && problem.scales_vary_along_k())) continue;
+    MatmulPlan plan{MatmulKernel::Sm90Persistent, 128, tokens, 8, 1, promotion, 8};
+    while (!add(plan)) --plan.stages;
   }
   return plans;
 }
@@ -69,9 +64,9 @@ void sweep_linear(const std::string& scheme, const std::vector<std::int64_t>& ro
   const Buffer inputs = Buffer::random(512 * kMiB, DType::BFloat16);
   const Buffer weight_scales = Buffer::random(kMiB, DType::Float32);
   const Buffer codes(256 * kMiB), scales(16 * kMiB), out(1024 * kMiB);
-  std::puts("scheme,m,n,k,chosen,kernel,channels,tokens,stages,splits,prefetch,promotion,band,us");
+  std::puts("scheme,m,n,k,chosen,kernel,channels,tokens,stages,splits,promotion,band,us");
   for (const std::int64_t m : row_counts) {
-    for (const auto& shape : kLlamaShapes) {
+    for (const auto& shape : kShapes) {
       const std::int64_t n = shape[0], k = shape[1];
       Matmul problem;
       problem.m = m, problem.n = n, problem.k = k;
@@ -101,10 +96,10 @@ void sweep_linear(const std::string& scheme, const std::vector<std::int64_t>& ro
               }
               cuda::run(problem, plan, queue);
             });
-        std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", scheme.c_str(), m, n, k,
+        std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", scheme.c_str(), m, n, k,
                     &plan == plans.data(), static_cast<int>(plan.kernel), plan.channels,
-                    plan.tokens, plan.stages, plan.splits, plan.prefetch_blocks,
-                    plan.promotion_blocks, plan.band_tiles, us);
+                    plan.tokens, plan.stages, plan.splits, plan.promotion_blocks, plan.band_tiles,
+                    us);
       }
     }
   }
@@ -118,7 +113,7 @@ std::vector<RowPlan> row_plans(const RowQuantization& problem) {
     if (threads > cuda::max_threads(chunks)) continue;
     const RowPlan plan{cuda::RowKernel::Resident, chunks, threads, problem.rows()};
     plans.push_back(plan);
-    if (problem.smoothing.data == nullptr || chunks > cuda::kMaxStreamingChunks) continue;
+    if (problem.smoothing.data == nullptr || !cuda::can_stream(chunks)) continue;
     for (const int count : {1, 2, 3, 4, 6, 8, 12, 16}) {
       RowPlan shared = plan;
       if (problem.experts.ids.data == nullptr) {

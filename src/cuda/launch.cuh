@@ -34,6 +34,17 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
+// Each launch's parameters miss the constant cache once for each line. Touching them before
+// await_previous_kernel takes those misses off the critical path.
+template <class Parameters>
+__device__ void touch_parameters(const Parameters& parameters) {
+  const auto* words = reinterpret_cast<const std::uint32_t*>(&parameters);
+  std::uint32_t mixed = words[sizeof(Parameters) / 4 - 1];
+#pragma unroll
+  for (int i = 0; i < sizeof(Parameters) / 4; i += 16) mixed ^= words[i];
+  if (mixed == 0x9E3779B9) __nanosleep(0);  // a harmless use that the compiler cannot drop
+}
+
 template <auto Kernel>
 void allow_large_shared_memory(int device) {
   static std::atomic<std::uint64_t> allowed_devices = 0;

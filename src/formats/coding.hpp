@@ -50,7 +50,7 @@ NARROWBIT_INLINE Coding asymmetric_coding(float amax, float low, float high) {
   }
   if (scale == 0) return reciprocal_coding(1, 0);
   // A row that is nearly constant and far from 0 would need a zero point beyond int32.
-  constexpr float kMaxZeroPoint = 1 << 30;
+  constexpr float kMaxZeroPoint = 0x1p30F;
   scale = larger(scale, amax / kMaxZeroPoint);
   return reciprocal_coding(scale, static_cast<std::int32_t>(rintf(-128.0F - low / scale)));
 }

@@ -43,6 +43,16 @@ struct ExpertChoice {
   std::int64_t map_size = 0;
   std::int64_t count = 1;
   std::int64_t smoothing_stride = 0;  // between two experts' vectors
+
+  [[nodiscard]] NARROWBIT_INLINE std::int64_t id_at(std::int64_t offset) const {
+    return ids_are_int64 ? static_cast<const std::int64_t*>(ids.data)[offset]
+                         : static_cast<const std::int32_t*>(ids.data)[offset];
+  }
+
+  [[nodiscard]] NARROWBIT_INLINE std::int64_t resolve(std::int64_t id) const {
+    if (map != nullptr) id = id >= 0 && id < map_size ? map[id] : -1;
+    return id >= 0 && id < count ? id : -1;
+  }
 };
 
 // There is at least one row, but a row may have no columns. For each row that has an `expert`:
@@ -87,13 +97,8 @@ struct RowQuantization {
 
   // Negative for a row that must stay unwritten.
   [[nodiscard]] NARROWBIT_INLINE std::int64_t expert(RowIndex row) const {
-    if (experts.ids.data == nullptr) return 0;
-    const std::int64_t at = experts.ids.offset(row);
-    std::int64_t id = experts.ids_are_int64
-                          ? static_cast<const std::int64_t*>(experts.ids.data)[at]
-                          : static_cast<const std::int32_t*>(experts.ids.data)[at];
-    if (experts.map != nullptr) id = id >= 0 && id < experts.map_size ? experts.map[id] : -1;
-    return id < experts.count ? id : -1;
+    return experts.ids.data == nullptr ? 0
+                                       : experts.resolve(experts.id_at(experts.ids.offset(row)));
   }
 
   [[nodiscard]] NARROWBIT_INLINE const float* smoothing_row(RowIndex row,

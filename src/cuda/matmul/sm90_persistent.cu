@@ -27,8 +27,8 @@ __device__ void for_each_tile(const Matmul& problem, const MatmulPlan& plan, Bod
     const unsigned band_start = tile / band_size * plan.band_tiles;
     const unsigned height = smaller<unsigned>(plan.band_tiles, token_tiles - band_start);
     const unsigned within = tile % band_size;
-    body(TileOrigin{(band_start + within % height) * Tokens,
-                    (within / height * 2 + blockIdx.x % 2) * kChannels});
+    body(within_tokens<Tokens>(problem, {(band_start + within % height) * Tokens,
+                                         (within / height * 2 + blockIdx.x % 2) * kChannels}));
   }
 }
 
@@ -107,29 +107,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int blocks = ceil_div(problem.k, kStageDepth);
   const int warp = warp_index();
 
-  if (threadIdx.x == 0) {
-    ptx::prefetch_map(maps.weights), ptx::prefetch_map(maps.tokens), ptx::prefetch_map(out_map);
-    ring.init_barriers();
-  }
+  if (threadIdx.x == 0) maps.prefetch(), ptx::prefetch_map(out_map), ring.init_barriers();
+  touch_parameters(problem);
   ptx::sync_cluster();
   admit_next_kernel();
+  await_previous_kernel();
 
   int terms_phase = 0;
   if (warp >= kConsumerWarps) {
     ptx::give_up_registers<40>();
     if (warp == kConsumerWarps) {
-      bool first = true;
       for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
-        if (first) {
-          prefetch_weights(maps, origin, 0, smaller(plan.prefetch_blocks, blocks));
-          await_previous_kernel();
-          first = false;
-        }
         for (int block = 0; block < blocks; ++block)
           ring.fill(problem, maps, origin, block, blockIdx.x % 2);
       });
     } else if (warp == kConsumerWarps + 1) {
-      await_previous_kernel();
       for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
         header.terms_drained.wait(terms_phase ^= 1);
         header.terms.load(problem, origin, threadIdx.x % kWarpSize, kWarpSize);
@@ -139,7 +131,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::meet_cluster();
   } else {
     ptx::take_registers<232>();
-    await_previous_kernel();
     TileWriter<Tokens> writer(out_map, staging, warp / 4);
     for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
       typename Operands::Sum sums[Tokens / 2] = {};
@@ -168,7 +159,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queu
                                                      hardware(queue.device).multiprocessors / 2);
     launch<sm90_persistent_matmul<Operands, Tokens>>(
         {dim3(2 * pairs), kThreads, shared_bytes(problem, plan), 2}, queue,
-        OperandMaps(problem, kChannels, Tokens / 2),
+        OperandMaps(problem, kChannels, Tokens, true),
         swizzled_tile_map(problem.out, problem.m, problem.n, kPassTokens), problem, plan);
     return true;
   }

@@ -20,11 +20,26 @@ inline constexpr int kStageDepth = 128;
 struct OperandMaps {
   CUtensorMap weights;
   CUtensorMap tokens;
+  int token_rows;  // of one load
 
-  OperandMaps(const Matmul& problem, int channels, int tokens_per_load)
-      : weights(swizzled_tile_map(problem.weight, problem.n, problem.k, channels)),
-        tokens(swizzled_tile_map(problem.a, problem.m, problem.k, tokens_per_load)) {}
+  // TMA zero-fills a row more slowly than it reads one, so with few tokens only those are loaded.
+  // The tile's other rows hold leftovers, which reach only sums that are never written.
+  OperandMaps(const Matmul& problem, int channels, int tile_tokens, bool paired) {
+    const std::int64_t rows = smaller<std::int64_t>(problem.m, tile_tokens);
+    token_rows = paired ? round_up(ceil_div(rows, 2), 8) : rows;  // the swizzle repeats after 8
+    weights = swizzled_tile_map(problem.weight, problem.n, problem.k, channels);
+    tokens = swizzled_tile_map(problem.a, problem.m, problem.k, token_rows);
+  }
+
+  __device__ void prefetch() const { ptx::prefetch_map(weights), ptx::prefetch_map(tokens); }
 };
+
+// For the same reason a last tile is moved back to end with the tokens. The rows that it then
+// shares with its neighbour are written twice, with the same bits.
+template <int Tokens>
+__device__ TileOrigin within_tokens(const Matmul& problem, TileOrigin origin) {
+  return {larger<std::int64_t>(smaller(origin.token, problem.m - Tokens), 0), origin.channel};
+}
 
 template <int Channels, int Tokens>
 struct Header {
@@ -82,13 +97,18 @@ class Pipeline {
     header_.drained[stage_].wait(phase_ ^ 1);
     const int lane = threadIdx.x % kWarpSize;
     if (lane == 0) {
-      filled.arrive_expecting(kTileBytes);
-      ptx::load_tile(weights(), maps.weights, origin.channel, block * kStageDepth, filled);
+      const int token_rows = maps.token_rows * (Paired ? 2 : 1);
+      filled.arrive_expecting((Channels + token_rows * Operands::kTokenBytes) * kStageDepth);
+      if (problem.m <= Tokens) {
+        ptx::stream_tile(weights(), maps.weights, origin.channel, block * kStageDepth, filled);
+      } else {
+        ptx::load_tile(weights(), maps.weights, origin.channel, block * kStageDepth, filled);
+      }
 #pragma unroll
       for (int half = 0; half < Operands::kTokenBytes; ++half) {
         const int column = block * kStageDepth + half * kStageDepth / 2;
         if constexpr (Paired) {
-          const int row = pair_rank * Tokens / 2;
+          const int row = pair_rank * maps.token_rows;
           ptx::load_tile_for_pair(tokens(half) + row * kStageDepth, maps.tokens, origin.token + row,
                                   column, filled);
         } else {
@@ -139,17 +159,5 @@ class Pipeline {
   int stage_ = 0;
   int phase_ = 0;
 };
-
-// Pulls weights into L2, which is safe even while the previous kernel may still write them.
-// By the whole producer warp.
-__device__ inline void prefetch_weights(const OperandMaps& maps, TileOrigin origin, int first_block,
-                                        int end_block) {
-  if (threadIdx.x % kWarpSize == 0) {
-    for (int block = first_block; block < end_block; ++block) {
-      ptx::prefetch_tile_to_l2(maps.weights, origin.channel, block * kStageDepth);
-    }
-  }
-  __syncwarp();
-}
 
 }  // namespace narrowbit::cuda

@@ -10,12 +10,12 @@
 namespace narrowbit::cuda {
 namespace {
 
-constexpr int consumer_threads(int channels) {
-  return channels / kWarpgroupChannels * kWarpgroupSize;
-}
+// The consumer warpgroups, and one producer warp.
+template <int Channels>
+constexpr int kThreads = Channels / kWarpgroupChannels* kWarpgroupSize + kWarpSize;
 
 template <class Operands, int Channels, int Tokens>
-__global__ void __launch_bounds__(Channels / kWarpgroupChannels * kWarpgroupSize + kWarpSize)
+__global__ void __launch_bounds__(kThreads<Channels>)
     sm90_split_matmul(const __grid_constant__ OperandMaps maps,
                       const __grid_constant__ Matmul problem, const MatmulPlan plan) {
   using Sum = typename Operands::Sum;
@@ -27,29 +27,22 @@ __global__ void __launch_bounds__(Channels / kWarpgroupChannels * kWarpgroupSize
   Ring ring(header, shared_memory + kSm90HeaderBytes, plan.stages);
 
   const int rank = blockIdx.x % plan.splits;
-  const TileOrigin origin = tile_origin(problem, blockIdx.x / plan.splits, Channels, Tokens);
+  const TileOrigin origin = within_tokens<Tokens>(
+      problem, tile_origin(problem, blockIdx.x / plan.splits, Channels, Tokens));
   const int blocks = ceil_div(problem.k, kStageDepth);
   const int first_block = blocks * rank / plan.splits;
   const int end_block = blocks * (rank + 1) / plan.splits;
   const int warp = warp_index();
 
   admit_next_kernel();
-  if (threadIdx.x == 0) ptx::prefetch_map(maps.tokens), ring.init_barriers();
-  if (warp == Ring::kConsumerWarps) {
-    prefetch_weights(maps, origin, first_block,
-                     smaller(first_block + abs(plan.prefetch_blocks), end_block));
-  }
+  if (threadIdx.x == 0) maps.prefetch(), ring.init_barriers();
+  touch_parameters(problem);
   __syncthreads();
   await_previous_kernel();
 
   if (warp == Ring::kConsumerWarps) {
-    for (int block = first_block; block < end_block; ++block) {
+    for (int block = first_block; block < end_block; ++block)
       ring.fill(problem, maps, origin, block);
-      if (plan.prefetch_blocks > 0) {
-        const int ahead = block + plan.prefetch_blocks;
-        prefetch_weights(maps, origin, ahead, smaller(ahead + 1, end_block));
-      }
-    }
   } else {
     header.terms.load(problem, origin, threadIdx.x, kConsumers);
     Sum sums[Tokens / 2] = {};
@@ -92,10 +85,9 @@ template <class Operands, int Channels, int Tokens>
 bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
   if (plan.channels != Channels || plan.tokens != Tokens) return false;
   const LaunchShape shape{dim3(tile_count(problem, Channels, Tokens) * plan.splits),
-                          consumer_threads(Channels) + kWarpSize, shared_bytes(problem, plan),
-                          plan.splits};
+                          kThreads<Channels>, shared_bytes(problem, plan), plan.splits};
   launch<sm90_split_matmul<Operands, Channels, Tokens>>(
-      shape, queue, OperandMaps(problem, Channels, Tokens), problem, plan);
+      shape, queue, OperandMaps(problem, Channels, Tokens, false), problem, plan);
   return true;
 }
 
@@ -107,7 +99,7 @@ void run_sm90_split(const Matmul& problem, const MatmulPlan& plan, Queue queue) 
                           launch_if_planned<Operands, 64, 32>(problem, plan, queue) ||
                           launch_if_planned<Operands, 64, 64>(problem, plan, queue) ||
                           launch_if_planned<Operands, 64, 128>(problem, plan, queue) ||
-                          launch_if_planned<Operands, 128, 64>(problem, plan, queue) ||
+
                           launch_if_planned<Operands, 128, 128>(problem, plan, queue);
     if (!launched) throw std::logic_error("no kernel for " + to_string(problem, plan));
   });

@@ -1,6 +1,7 @@
 #include "cuda/matmul/tile_choice.hpp"
 
 #include <bit>
+#include <limits>
 
 namespace narrowbit::cuda {
 namespace {
@@ -29,40 +30,82 @@ bool persistent_supports(const Matmul& problem) {
          problem.n % 8 == 0 && tma_can_address(problem.out, problem.m, problem.n);
 }
 
+// Promoting every 1024 values of K costs 2 to 5%, and keeps the tensor cores' error under a
+// twentieth of the quantization error; see docs/operations.md.
 constexpr int kPromotionBlocks = 8;
+// Eight tiles of 256 tokens and their weights make a near-square for an H100's 66 pairs.
+constexpr int kBandTiles = 8;
+// Deeper rings were no faster.
+constexpr int kUsefulStages = 10;
 
-MatmulPlan split_plan(const Matmul& problem, const Hardware& hardware) {
-  MatmulPlan plan{MatmulKernel::Sm90Split};
-  plan.tokens =
-      static_cast<int>(std::bit_ceil<std::uint64_t>(clamped<std::int64_t>(problem.m, 16, 128)));
-  plan.channels = plan.tokens <= 32 ? 64 : 128;
-  const std::int64_t tiles = ceil_div(problem.m, plan.tokens) * ceil_div(problem.n, plan.channels);
-  const std::int64_t blocks = ceil_div(problem.k, 128);
-  const std::int64_t wanted = hardware.multiprocessors * (plan.channels == 64 ? 2 : 1);
-  plan.splits = static_cast<int>(
-      clamped<std::int64_t>(smaller(wanted / tiles, blocks / 4), 1, kSm90MaxSplits));
-  plan.stages = clamped((plan.channels == 64 ? 48 : 100) * 1024 / stage_bytes(problem, plan), 3,
-                        kSm90MaxStages);
-  plan.prefetch_blocks = 8;
-  plan.promotion_blocks = kPromotionBlocks;
-  return plan;
+std::int64_t block_count(const Matmul& problem, const MatmulPlan& plan) {
+  const std::int64_t channel_tiles = ceil_div(problem.n, plan.channels);
+  return ceil_div(problem.m, plan.tokens) * (plan.kernel == MatmulKernel::Sm90Persistent
+                                                 ? round_up(channel_tiles, 2)
+                                                 : channel_tiles * plan.splits);
 }
 
-MatmulPlan persistent_plan(const Matmul& problem, const Hardware& hardware) {
-  MatmulPlan plan{MatmulKernel::Sm90Persistent, 128, 128};
-  const int widest = problem.scales_vary_along_k() ? 128 : problem.is_weight_only() ? 192 : 256;
-  std::int64_t least_cost = INT64_MAX;
-  for (int tokens = 128; tokens <= widest; tokens += 64) {
-    const std::int64_t pairs = ceil_div(problem.m, tokens) * ceil_div(problem.n, 256);
-    const std::int64_t cost = ceil_div(pairs, hardware.multiprocessors / 2) * (tokens + 32);
-    if (cost <= least_cost) least_cost = cost, plan.tokens = tokens;
+// Microseconds, near enough to rank plans. The constants are fitted to benchmarks/plan_sweep on an
+// H100, where the plan that this ranks first is on average within 2% of the fastest.
+double estimate(const Matmul& problem, const MatmulPlan& plan, const Hardware& hardware) {
+  const bool persistent = plan.kernel == MatmulKernel::Sm90Persistent;
+  const double token_bytes = element_bytes(problem.a.dtype);
+  const auto rows = static_cast<double>(smaller<std::int64_t>(problem.m, plan.tokens));
+  // Clusters larger than two leave some multiprocessors idle.
+  const int slots = larger(hardware.multiprocessors * (plan.splits > 2 ? 10 : 11) / 11, 1);
+  const auto waves = static_cast<double>(ceil_div(block_count(problem, plan), slots));
+
+  const double multiplying = 1.5e-5 * plan.channels * (plan.tokens + 32) * token_bytes;
+  const double loading = 1.1e-3 * (plan.channels + rows * token_bytes / (persistent ? 2 : 1));
+  const double latency = problem.is_weight_only()        ? 0.35
+                         : problem.scales_vary_along_k() ? 0.25
+                                                         : 0.14;
+  const auto stages = static_cast<double>(ceil_div(ceil_div(problem.k, 128), plan.splits));
+  const double main_loop = stages * larger(waves * larger(multiplying, loading), latency);
+  const double reading_weights =
+      static_cast<double>(problem.n) * static_cast<double>(problem.k) / 3e6;
+
+  const double epilogue = plan.channels * rows * (persistent ? 0.8e-4 : 1.8e-4);
+  const double reduction = plan.splits > 1 ? 0.4 + 0.094 * plan.splits : 0;
+  return larger(main_loop, reading_weights) + 0.1 * main_loop + waves * (epilogue + reduction);
+}
+
+int ring_stages(const Matmul& problem, const MatmulPlan& plan, const Hardware& hardware) {
+  const auto fitting = [&](int bytes) {
+    return smaller((bytes - kSm90HeaderBytes) / stage_bytes(problem, plan), kUsefulStages);
+  };
+  if (plan.kernel == MatmulKernel::Sm90Persistent)
+    return fitting(kSm90SharedBytes - kSm90StagingBytes);
+  // With several waves, two blocks on a multiprocessor hide each other's start and end.
+  const int when_shared = fitting(kSm90SharedBytes / 2 - 512);
+  const bool shares = block_count(problem, plan) > hardware.multiprocessors && when_shared >= 3;
+  return shares ? when_shared : fitting(kSm90SharedBytes);
+}
+
+MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
+  MatmulPlan best;
+  double best_time = std::numeric_limits<double>::infinity();
+  const auto consider = [&](MatmulKernel kernel, int channels, int tokens, int splits) {
+    const MatmulPlan plan{kernel, channels, tokens, 0, splits, kPromotionBlocks, kBandTiles};
+    const double time = estimate(problem, plan, hardware);
+    if (time < best_time) best = plan, best_time = time;
+  };
+  const auto narrowest =
+      static_cast<int>(std::bit_ceil<std::uint64_t>(clamped<std::int64_t>(problem.m, 16, 64)));
+  for (const int splits : {1, 2, 3, 4, 6, kSm90MaxSplits}) {
+    if (splits > ceil_div(problem.k, 128)) break;
+    consider(MatmulKernel::Sm90Split, 64, narrowest, splits);
+    if (problem.m <= 64) continue;
+    consider(MatmulKernel::Sm90Split, 64, 128, splits);
+    consider(MatmulKernel::Sm90Split, 128, 128, splits);
   }
-  plan.stages =
-      (kSm90SharedBytes - kSm90HeaderBytes - kSm90StagingBytes) / stage_bytes(problem, plan);
-  plan.prefetch_blocks = plan.stages;
-  plan.promotion_blocks = kPromotionBlocks;
-  plan.band_tiles = 8;
-  return plan;
+  if (problem.m > 64 && persistent_supports(problem)) {
+    for (int tokens = 128; tokens <= (problem.scales_vary_along_k() ? 128 : 256); tokens += 64) {
+      consider(MatmulKernel::Sm90Persistent, 128, tokens, 1);
+    }
+  }
+  best.stages = ring_stages(problem, best, hardware);
+  return best;
 }
 
 }  // namespace
@@ -84,11 +127,7 @@ MatmulPlan choose_matmul_plan(const Matmul& problem, const Hardware& hardware) {
     return problem.m <= 64 ? MatmulPlan{MatmulKernel::Sm80, 32, 16}
                            : MatmulPlan{MatmulKernel::Sm80, 128, 128};
   }
-  const std::int64_t tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 128);
-  if (problem.m > 128 && 2 * tiles > hardware.multiprocessors && persistent_supports(problem)) {
-    return persistent_plan(problem, hardware);
-  }
-  return split_plan(problem, hardware);
+  return choose_sm90_plan(problem, hardware);
 }
 
 std::string to_string(const Matmul& problem, const MatmulPlan& plan) {

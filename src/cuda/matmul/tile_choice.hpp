@@ -25,7 +25,6 @@ struct MatmulPlan {
   // The rest is for Hopper, and counts K in blocks of 128.
   int stages = 0;
   int splits = 1;
-  int prefetch_blocks = 0;   // how far ahead weights are pulled into L2
   int promotion_blocks = 0;  // how long fp8 sums stay in the tensor cores' narrow accumulators
   int band_tiles = 0;        // token tiles that are swept together, to share weights in L2
 };

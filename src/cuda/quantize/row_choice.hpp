@@ -12,6 +12,7 @@ namespace narrowbit::cuda {
 inline constexpr int kChunkColumns = 8;  // one 16-byte load of a 16-bit input
 // What the expert queue's shared memory holds.
 inline constexpr int kMaxWindowRows = 2048;
+inline constexpr int kMaxPieceRows = 32;
 inline constexpr int kMaxQueueExperts = 1024;
 
 enum class RowKernel : std::uint8_t {
@@ -30,8 +31,11 @@ struct RowPlan {
   int piece_rows = 0;
 };
 
-// More chunks than this leave no registers for the next row, so a block then takes one row only.
-inline constexpr int kMaxStreamingChunks = 4;
+// Whether a block may take several rows. One chunk is for few rows, and eight leave no registers
+// for the next row.
+NARROWBIT_INLINE constexpr bool can_stream(int chunks_per_thread) {
+  return chunks_per_thread == 2 || chunks_per_thread == 4;
+}
 
 constexpr int max_threads(int chunks_per_thread) {
   return chunks_per_thread == 1 ? 1024 : chunks_per_thread == 2 ? 768 : 512;

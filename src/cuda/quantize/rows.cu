@@ -10,7 +10,6 @@ namespace narrowbit::cuda {
 namespace {
 
 constexpr int kShortRowThreads = 128;
-constexpr int kMaxWindows = 65535;  // the limit of gridDim.y
 
 __global__ void __launch_bounds__(512)
     quantize_strided(const __grid_constant__ RowQuantization problem) {
@@ -38,9 +37,8 @@ __global__ void __launch_bounds__(512)
 
 // One pass over each row of `queue`. Unless it `Streams`, the queue has one row at most.
 template <class Format, int Chunks, bool Smooths, bool Streams, class Team, class RowQueue>
-__device__ void quantize_in_registers(const RowQuantization& problem, Team team,
-                                      const RowQueue& queue) {
-  if (!queue.has(0)) return;
+__device__ __forceinline__ void quantize_queue(const RowQuantization& problem, Team team,
+                                               const RowQueue& queue) {
   const int chunk_count = problem.columns / kChunkColumns;
   // A thread past the row's end repeats the last chunk, which cannot change the range.
   const auto chunk_at = [&](int i) {
@@ -55,7 +53,7 @@ __device__ void quantize_in_registers(const RowQuantization& problem, Team team,
 #pragma unroll
     for (int i = 0; i < Chunks; ++i) fetched[i] = chunks[chunk_at(i)];
   };
-  RowIndex next = problem.index(queue.row(0));
+  RowIndex next = queue.row(problem, 0);
   fetch(next);
 
   const float* smoothing = Smooths ? problem.smoothing_row(next, queue.expert()) : nullptr;
@@ -74,14 +72,16 @@ __device__ void quantize_in_registers(const RowQuantization& problem, Team team,
 #pragma unroll
     for (int i = 0; i < Chunks; ++i) {
       fetched[i].decode(values[i]);
+      PartialRange chunk;  // a short chain of maxima for each chunk, not one long one
 #pragma unroll
       for (int j = 0; j < kChunkColumns; ++j) {
         if constexpr (Smooths) values[i][j] *= float_from_bits(factors[i].words[j]);
-        partial.add_magnitude(values[i][j]);
+        chunk.add_magnitude(values[i][j]);
       }
+      partial.add_magnitude(chunk.amax);
     }
     more = Streams && queue.has(position);
-    if (more) fetch(next = problem.index(queue.row(position)));
+    if (more) fetch(next = queue.row(problem, position));
     if (problem.source == ScaleSource::Asymmetric) {
 #pragma unroll
       for (const auto& chunk : values) {
@@ -108,11 +108,34 @@ __device__ void quantize_in_registers(const RowQuantization& problem, Team team,
   }
 }
 
+// The usual options get a copy of the code in which they are constants, and which is half as long.
+template <class Format, int Chunks, bool Smooths, bool Streams, class Team, class RowQueue>
+__device__ void quantize_in_registers(const RowQuantization& problem, Team team,
+                                      const RowQueue& queue) {
+  if (!queue.has(0)) return;
+  if (problem.source == ScaleSource::Symmetric && !problem.truncates && !problem.interleaved &&
+      !problem.formula.power_of_two && problem.code_dtype != DType::Float8E4M3Fnuz) {
+    RowQuantization usual = problem;
+    usual.source = ScaleSource::Symmetric;
+    usual.truncates = usual.interleaved = usual.formula.power_of_two = false;
+    usual.code_dtype = problem.code_dtype == DType::Int8 ? DType::Int8 : DType::Float8E4M3;
+    usual.zero_points = nullptr;
+    quantize_queue<Format, Chunks, Smooths, Streams>(usual, team, queue);
+  } else {
+    quantize_queue<Format, Chunks, Smooths, Streams>(problem, team, queue);
+  }
+}
+
+__device__ void start(const RowQuantization& problem) {
+  admit_next_kernel();
+  touch_parameters(problem);
+  await_previous_kernel();
+}
+
 template <class Format, bool Smooths>
 __global__ void __launch_bounds__(kShortRowThreads)
     quantize_short(const __grid_constant__ RowQuantization problem, int team_shift) {
-  admit_next_kernel();
-  await_previous_kernel();
+  start(problem);
   const LaneTeam team(team_shift);
   quantize_in_registers<Format, 2, Smooths, false>(problem, team,
                                                    StridedQueue(problem, team.id(), team.count()));
@@ -121,26 +144,24 @@ __global__ void __launch_bounds__(kShortRowThreads)
 template <class Format, int Chunks, bool Smooths>
 __global__ void __launch_bounds__(max_threads(Chunks))
     quantize_resident(const __grid_constant__ RowQuantization problem) {
-  admit_next_kernel();
-  await_previous_kernel();
+  start(problem);
   const BlockTeam team;
-  quantize_in_registers<Format, Chunks, Smooths, Smooths && Chunks <= kMaxStreamingChunks>(
+  quantize_in_registers<Format, Chunks, Smooths, Smooths && can_stream(Chunks)>(
       problem, team, StridedQueue(problem, team.id(), team.count()));
 }
 
 template <class Format, int Chunks>
 __global__ void __launch_bounds__(max_threads(Chunks))
     quantize_by_expert(const __grid_constant__ RowQuantization problem, const RowPlan plan) {
-  admit_next_kernel();
-  await_previous_kernel();
+  start(problem);
   quantize_in_registers<Format, Chunks, true, true>(problem, BlockTeam(),
                                                     ExpertQueue(problem, plan));
 }
 
 template <class Format, int Chunks, bool Smooths>
 void launch_resident(const RowQuantization& problem, const RowPlan& plan, Queue queue) {
-  if constexpr (Smooths && Chunks >= 2 && Chunks <= kMaxStreamingChunks) {
-    if (plan.window_rows != 0 && ceil_div(problem.rows(), plan.window_rows) <= kMaxWindows) {
+  if constexpr (Smooths && can_stream(Chunks)) {
+    if (plan.window_rows != 0) {
       const dim3 grid(ExpertQueue::blocks_per_window(problem.experts.count, plan),
                       ceil_div(problem.rows(), plan.window_rows));
       return launch<quantize_by_expert<Format, Chunks>>({grid, plan.threads}, queue, problem, plan);

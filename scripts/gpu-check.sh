@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Runs the tests and benchmarks on a GPU host that has no network, from a wheel built elsewhere.
+#
+#   scripts/gpu-check.sh WHEEL [RESULTS_FOLDER] [all|tests|bench]
+#
+# The host needs narrowbit's dependencies, pytest and pytest-timeout; pytest-xdist makes it faster.
+# NARROWBIT_EMBEDDING_MODEL, a folder holding all-MiniLM-L6-v2, adds the test on a trained model.
+set -euo pipefail
+
+part=${3:-all}
+if [[ ! -f ${1:-} || ! $part =~ ^(all|tests|bench)$ ]]; then
+  echo "usage: $0 WHEEL [RESULTS_FOLDER] [all|tests|bench]" >&2
+  exit 2
+fi
+python=${PYTHON:-python3}
+results=$(realpath -m "${2:-build/gpu-results}")
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+mkdir -p "$results"
+
+"$python" -m pip install --quiet --no-index --no-deps --target "$site" "$1"
+export PYTHONPATH=$site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+cd "$(dirname "$0")/.."
+
+# Without a GPU every CUDA test would skip, and the run would pass.
+"$python" -c '
+from narrowbit._library import native
+info = native.cuda_info()
+raise SystemExit(None if info["devices"] else "no usable GPU: " + info["problem"])'
+
+if [[ $part != bench ]]; then
+  options=(-q --timeout 300 -p no:cacheprovider)
+  if "$python" -c 'import xdist' 2>/dev/null; then
+    options+=(-n "$((($(nproc) + 1) / 2))" --dist worksteal)
+  fi
+  if [[ -n ${NARROWBIT_EMBEDDING_MODEL:-} ]]; then
+    options+=(-k 'not hub or embedding')
+  else
+    options+=(-m 'not hub')
+  fi
+  OMP_NUM_THREADS=2 "$python" -m pytest "${options[@]}" 2>&1 | tee "$results/tests.log"
+fi
+
+if [[ $part != tests ]]; then
+  bench() { "$python" -m narrowbit bench "$@"; }
+  {
+    bench linear --scheme int8 fp8 fp8-block int8-weight
+    bench smoothquant -m 1 8 16 32 48 64 128 256 1024 8192 16384
+  } | tee "$results/benchmarks.md"
+fi
