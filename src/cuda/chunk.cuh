@@ -13,6 +13,19 @@ struct alignas(16) Chunk {
   static constexpr int kSize = 8;
   std::uint32_t words[kSize * sizeof(typename Format::Storage) / 4];
 
+  // Marks the lines for early eviction, which leaves L2 to what the next kernel reads.
+  __device__ static Chunk load_once(const Chunk* source) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / 4; i += 4) {
+      std::uint32_t* to = chunk.words + i;
+      asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "l"(source->words + i));
+    }
+    return chunk;
+  }
+
   __device__ void decode(float (&values)[kSize]) const {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {

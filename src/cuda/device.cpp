@@ -142,8 +142,10 @@ DeviceScope::DeviceScope(int device) {
   context_functions().get(&previous_);
   int current = -1;
   if (previous_ != nullptr) check(cudaGetDevice(&current), "reading the current device");
-  switched_ = current != device;
-  if (switched_) check(cudaSetDevice(device), "selecting the tensors' device");
+  if (current == device) return;
+  check(cudaSetDevice(device), "selecting the tensors' device");
+  // A thread with no context counts as being on device 0, and any CUDA call would bind that one.
+  switched_ = previous_ != nullptr || device != 0;
 }
 
 DeviceScope::~DeviceScope() {

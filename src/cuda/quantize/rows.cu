@@ -11,10 +11,16 @@ namespace {
 
 constexpr int kShortRowThreads = 128;
 
+// Admitting the next kernel any sooner would let a whole chain of them take up the multiprocessors.
+__device__ void start(const RowQuantization& problem) {
+  touch_parameters(problem);
+  await_previous_kernel();
+  admit_next_kernel();
+}
+
 __global__ void __launch_bounds__(512)
     quantize_strided(const __grid_constant__ RowQuantization problem) {
-  admit_next_kernel();
-  await_previous_kernel();
+  start(problem);
   BlockTeam team;
   const std::int64_t rows = problem.active_rows();
   for (std::int64_t number = team.id(); number < rows; number += team.count()) {
@@ -51,7 +57,10 @@ __device__ __forceinline__ void quantize_queue(const RowQuantization& problem, T
         static_cast<const typename Format::Storage*>(problem.input.data) +
         problem.input.offset(row));
 #pragma unroll
-    for (int i = 0; i < Chunks; ++i) fetched[i] = chunks[chunk_at(i)];
+    for (int i = 0; i < Chunks; ++i) {
+      // A smoothed row may be read again, for another expert.
+      fetched[i] = Smooths ? chunks[chunk_at(i)] : Chunk<Format>::load_once(chunks + chunk_at(i));
+    }
   };
   RowIndex next = queue.row(problem, 0);
   fetch(next);
@@ -124,12 +133,6 @@ __device__ void quantize_in_registers(const RowQuantization& problem, Team team,
   } else {
     quantize_queue<Format, Chunks, Smooths, Streams>(problem, team, queue);
   }
-}
-
-__device__ void start(const RowQuantization& problem) {
-  admit_next_kernel();
-  touch_parameters(problem);
-  await_previous_kernel();
 }
 
 template <class Format, bool Smooths>
