@@ -1,6 +1,7 @@
 """What `quantize` did to a model."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -81,7 +82,11 @@ def abridged(names: Iterable[str], limit: int = 6) -> str:
 
 
 def _index_set(numbers: list[str]) -> str:
-    return numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}"
+    if len(numbers) == 1:
+        return numbers[0]
+    is_run = all(int(after) == int(before) + 1 for before, after in itertools.pairwise(numbers))
+    inner = f"{numbers[0]}..{numbers[-1]}" if is_run and len(numbers) > 2 else ",".join(numbers)
+    return "{" + inner + "}"
 
 
 def _count(layers: dict[str, Any] | list[str]) -> str:

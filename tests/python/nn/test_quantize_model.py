@@ -12,6 +12,7 @@ import narrowbit
 from narrowbit import QuantizedLinear
 from narrowbit._nn import SCHEMES
 from narrowbit._quantize import quantize_with_report
+from narrowbit._quantize.report import abridged
 from tiny_models import relative_error, tiny_model, token_ids
 
 
@@ -100,6 +101,12 @@ def test_the_report_is_logged_and_is_json(caplog):
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
         "Kept 2 layers float (experts in one 3-D tensor): model.layers.{0,1}.mlp.experts"
     ]
+
+
+def test_names_are_abridged():
+    names = [*(f"h.{index}.up" for index in range(4)), "h.1.down", "h.7.down", "h.2.q", "head"]
+    assert abridged(names) == "h.{0..3}.up, h.{1,7}.down, h.2.q, head"
+    assert abridged(names, limit=1) == "h.{0..3}.up and 3 more"
 
 
 @pytest.mark.parametrize("stage", ["Sampling text", "Calibrating", "Searching", "Quantizing", None])
