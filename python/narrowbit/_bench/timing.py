@@ -8,8 +8,9 @@ import torch
 
 # Four times an H100's L2, and more than most processors' L3.
 _CACHE_BYTES = 200 * 2**20
+# An H100 needs some 0.1 s of load to settle at its power limit; shorter runs vary by 15%.
+_SECONDS = 0.4
 _REPLAYS = 15
-_CPU_SECONDS = 0.5
 
 
 def copies_to_rotate(bytes_per_call: int) -> int:
@@ -23,7 +24,7 @@ def time_calls(call: Callable[[int], object], copies: int, device: torch.device)
         return _time_graph(call, copies, device)
     call(0)
     times: list[float] = []
-    while len(times) < 5 or sum(times) < _CPU_SECONDS:
+    while len(times) < 5 or sum(times) < _SECONDS:
         start = time.perf_counter()
         call((len(times) + 1) % copies)
         times.append(time.perf_counter() - start)
@@ -38,15 +39,23 @@ def _time_graph(call: Callable[[int], object], copies: int, device: torch.device
             # Held results keep each call from writing to the last one's cached memory.
             results = [call(index) for index in range(copies)]
         evictor = torch.zeros(_CACHE_BYTES // 4, device=device)
-        marks = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(_REPLAYS)]
-        for start, end in marks:
-            evictor.sum()
-            start.record()
-            graph.replay()
-            end.record()
-        torch.cuda.synchronize()
+        times: list[float] = []
+        deadline = time.perf_counter() + _SECONDS
+        while not times or time.perf_counter() < deadline:
+            times += _replay_milliseconds(graph, evictor)
     del results
-    return 1e3 * float(statistics.median(start.elapsed_time(end) for start, end in marks)) / copies
+    return 1e3 * statistics.median(times) / copies
+
+
+def _replay_milliseconds(graph: torch.cuda.CUDAGraph, evictor: torch.Tensor) -> list[float]:
+    marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPLAYS)]
+    for start, end in marks:
+        evictor.sum()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in marks]
 
 
 def time_host(call: Callable[[], object], device: torch.device) -> float:

@@ -1,9 +1,8 @@
-// The main loop of a consumer warpgroup for each pair of formats. `multiply` adds `blocks` stages
-// (at least one) to `sums`, which are the warpgroup's 64 channels by the tile's tokens.
+// The main loop of a consumer warpgroup for each pair of formats. `multiply` drains `blocks` stages
+// (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens, which start at 0.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/matmul/sm90_pipeline.cuh"
 #include "cuda/ptx/convert.cuh"
@@ -48,17 +47,15 @@ __device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums
   ring.release(running);
 }
 
-// Sums stay in the tensor cores' accumulators throughout.
-template <class Code>
-struct PlainProduct {
-  using Sum = std::conditional_t<std::is_same_v<Code, Int8>, std::int32_t, float>;
+struct Int8Product {
+  using Sum = std::int32_t;
   static constexpr int kTokenBytes = 1;
   static constexpr bool kBlockScales = false;
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
                                   Sum (&sums)[Count]) {
-    multiply_codes<Code>(ring, warpgroup, blocks, sums);
+    multiply_codes<Int8>(ring, warpgroup, blocks, sums);
   }
 };
 
@@ -193,11 +190,6 @@ struct WeightOnlyProduct {
   }
 };
 
-// For a few stages only, where fp8 needs no promotion and so no registers for it.
-template <class Operands>
-using ShortProduct =
-    std::conditional_t<std::is_same_v<Operands, Fp8Product>, PlainProduct<Fp8>, Operands>;
-
 template <class Body>
 void dispatch_product(const Matmul& problem, Body body) {
   const bool int8 = problem.weight.dtype == DType::Int8;
@@ -206,7 +198,7 @@ void dispatch_product(const Matmul& problem, Body body) {
   } else if (problem.a.dtype == DType::BFloat16) {
     int8 ? body(WeightOnlyProduct<BFloat16, Int8>{}) : body(WeightOnlyProduct<BFloat16, Fp8>{});
   } else if (int8) {
-    body(PlainProduct<Int8>{});
+    body(Int8Product{});
   } else {
     problem.scales_vary_along_k() ? body(Fp8BlockProduct{}) : body(Fp8Product{});
   }

@@ -4,7 +4,6 @@
 
 #include "cuda/matmul/kernels.hpp"
 #include "cuda/matmul/sm90_operands.cuh"
-#include "cuda/matmul/sm90_tile_writer.cuh"
 
 namespace narrowbit::cuda {
 namespace {
@@ -12,6 +11,10 @@ namespace {
 constexpr int kChannels = 128;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = 3 * kWarpgroupSize;
+// Output leaves 64 tokens at a time, through two buffers for each warpgroup.
+constexpr int kPassTokens = 64;
+constexpr int kPassBytes = kPassTokens * kWarpgroupChannels * 2;
+static_assert(4 * kPassBytes == kSm90StagingBytes);
 
 // A cluster's two blocks take neighbouring channel tiles. Clusters sweep a band of token tiles
 // across all channels, so those that run together share both operands in L2.
@@ -28,6 +31,68 @@ __device__ void for_each_tile(const Matmul& problem, const MatmulPlan& plan, Bod
                                          (within / height * 2 + blockIdx.x % 2) * kChannels}));
   }
 }
+
+// A warpgroup's way out: scale, round, transpose into shared memory, and store with TMA.
+template <int Tokens>
+class TileWriter {
+ public:
+  __device__ TileWriter(const CUtensorMap& map, char* staging, int warpgroup)
+      : map_(map), buffers_(staging + warpgroup * 2 * kPassBytes), warpgroup_(warpgroup) {}
+
+  template <class Half, class Sum>
+  __device__ void write(const Sum (&sums)[Tokens / 2],
+                        const EpilogueTerms<kChannels, Tokens>& terms, TileOrigin origin) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int channel = threadIdx.x / kWarpSize * 16 + lane / 4;
+    const float scales[] = {terms.channel_scales[channel], terms.channel_scales[channel + 8]};
+    const float bias[] = {terms.bias[channel], terms.bias[channel + 8]};
+    // Lanes 0-7 and 8-15 address the two halves of a warp's channels; 16-31 the next 8 tokens.
+    const int piece = threadIdx.x / kWarpSize % 4 * 2 + lane / 8 % 2;
+    const int lane_offset = (lane / 16 * 8 + lane % 8) * 128 + (piece ^ (lane % 8)) * 16;
+
+#pragma unroll
+    for (int pass = 0; pass < Tokens / kPassTokens; ++pass) {
+      char* buffer = buffers_ + turn_ * kPassBytes;
+      turn_ ^= 1;
+#pragma unroll
+      for (int row = 0; row < kPassTokens; row += 16) {
+        std::uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int fragment = (pass * kPassTokens + row) / 8 + i / 2;
+          const float2 token_scales =
+              reinterpret_cast<const float2*>(terms.token_scales)[4 * fragment + lane % 4];
+          const Sum* pair = sums + 4 * fragment + i % 2 * 2;
+          pairs[i] = ptx::pack_pair<Half>(
+              scale_sum(static_cast<float>(pair[0]), token_scales.x, scales[i % 2], bias[i % 2]),
+              scale_sum(static_cast<float>(pair[1]), token_scales.y, scales[i % 2], bias[i % 2]));
+        }
+        ptx::store_transposed(buffer + row * 128 + lane_offset, pairs);
+      }
+      ptx::publish_to_tma();
+      finish();  // frees the other buffer for the next pass
+      ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
+      if (leads()) {
+        ptx::store_tile(buffer, map_, origin.token + pass * kPassTokens,
+                        origin.channel + warpgroup_ * kWarpgroupChannels);
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ void finish() const {
+    if (leads()) ptx::await_store_reads();
+    __syncwarp();
+  }
+
+ private:
+  __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
+
+  const CUtensorMap& map_;
+  char* buffers_;
+  int warpgroup_;
+  int turn_ = 0;
+};
 
 template <class Operands, int Tokens>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -66,21 +131,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::meet_cluster();
   } else {
     ptx::take_registers<232>();
-    const int warpgroup = warp / 4;
-    TileWriter<Tokens> writer(out_map, staging, warpgroup);
+    TileWriter<Tokens> writer(out_map, staging, warp / 4);
     for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
       typename Operands::Sum sums[Tokens / 2] = {};
-      int done = 0;
-      if constexpr (TileWriter<Tokens>::kHoldsBack) {
-        // Long enough for the last tile's first stores; staggered so that one warpgroup multiplies.
-        done = smaller(3 + 2 * warpgroup, blocks);
-        ShortProduct<Operands>::multiply(ring, warpgroup, done, plan, sums);
-        writer.write_held();
-      }
-      if (done < blocks) Operands::multiply(ring, warpgroup, blocks - done, plan, sums);
+      Operands::multiply(ring, warp / 4, blocks, plan, sums);
       header.terms_filled.wait(terms_phase);
       terms_phase ^= 1;
-      writer.write(sums, header.terms, problem.out.dtype, origin);
+      if (problem.out.dtype == DType::Float16) {
+        writer.template write<Float16>(sums, header.terms, origin);
+      } else {
+        writer.template write<BFloat16>(sums, header.terms, origin);
+      }
       if (threadIdx.x % kWarpSize == 0) header.terms_drained.arrive();
     });
     writer.finish();
@@ -99,7 +160,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queu
     launch<sm90_persistent_matmul<Operands, Tokens>>(
         {dim3(2 * pairs), kThreads, shared_bytes(problem, plan), 2}, queue,
         OperandMaps(problem, kChannels, Tokens, true),
-        swizzled_tile_map(problem.out, problem.m, problem.n, kStoreTokens), problem, plan);
+        swizzled_tile_map(problem.out, problem.m, problem.n, kPassTokens), problem, plan);
     return true;
   }
 }

@@ -30,9 +30,9 @@ bool persistent_supports(const Matmul& problem) {
          problem.n % 8 == 0 && tma_can_address(problem.out, problem.m, problem.n);
 }
 
-// Promoting every 1024 values of K costs 2 to 5%, and keeps the tensor cores' error under a
-// twentieth of the quantization error; see docs/operations.md.
-constexpr int kPromotionBlocks = 8;
+// Promoting every 2048 values of K costs 3%, and keeps the tensor cores' error under a tenth of the
+// quantization error; see docs/operations.md.
+constexpr int kPromotionBlocks = 16;
 // Eight tiles of 256 tokens and their weights make a near-square for an H100's 66 pairs.
 constexpr int kBandTiles = 8;
 // Deeper rings were no faster.

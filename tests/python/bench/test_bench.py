@@ -8,7 +8,7 @@ from narrowbit._cli import main
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0)
+    monkeypatch.setattr(timing, "_SECONDS", 0)
 
 
 def tables(capsys, *arguments):
