@@ -108,7 +108,7 @@ def _calibration_text(calibration: str | None) -> str | None:
 def _default_calibration(model: PreTrainedModel, scheme: Scheme) -> str:
     is_static = scheme.activations == "static"
     if models.writes_text(model) and not model.config.is_encoder_decoder:
-        return "self" if is_static or scheme.name == "int8" else "none"
+        return "self" if is_static or scheme.activations == "token" else "none"
     if is_static:
         raise ValueError(
             f"{scheme.name} needs --calibration FILE, as a {type(model).__name__} "

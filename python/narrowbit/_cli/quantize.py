@@ -26,7 +26,7 @@ def quantize(
         typer.Option(
             metavar="FILE|self|none",
             help="A text file to calibrate on, self for text that the model samples, or none.",
-            show_default="self for a language model in int8 or a static scheme",
+            show_default="self for a language model in int8, fp8 or a static scheme",
         ),
     ] = None,
     skip: Annotated[

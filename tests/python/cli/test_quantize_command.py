@@ -50,7 +50,8 @@ def test_int8_calibrates_itself_and_keeps_the_dtype(quantize, tmp_path):
     [
         ("gpt2", "fp8-static", [], "self"),
         ("llama", "int8", ["--calibration", "none"], "none"),
-        ("llama", "fp8", [], "none"),
+        ("llama", "fp8", [], "self"),
+        ("llama", "fp8-block", [], "none"),
         ("bert", "int8", [], "none"),
         ("t5", "int8", [], "none"),
         ("no tokenizer", "int8-weight", [], "none"),

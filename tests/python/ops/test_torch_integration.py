@@ -122,6 +122,18 @@ def test_graph_replay_reads_new_inputs(cuda, rows):
     assert_same_bits(outputs, every_op(*fresh))
 
 
+def test_compiled_into_cuda_graphs(cuda):
+    weight = ops.quantize_weight(torch.randn(256, 256, device=cuda))
+
+    def layers(x):
+        return ops.linear(ops.linear(x, *weight).relu(), *weight)
+
+    compiled = torch.compile(layers, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # warm-up, recording, then replays
+        x = activations(3, 256, device=cuda)
+        assert_same_bits(compiled(x), layers(x))
+
+
 def test_work_is_ordered_on_the_callers_stream(cuda):
     x, weight, table = inputs(40, cuda)
     expected = every_op(x, weight, table)
