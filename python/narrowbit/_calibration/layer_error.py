@@ -8,6 +8,9 @@ from narrowbit._calibration.activations import Activations
 from narrowbit._nn import Scheme
 from narrowbit._nn.float_layers import dense_weight_of
 
+# Other data exceeds the calibrated range. In FP8, room for that costs only the smallest values.
+_FP8_HEADROOM = 2
+
 
 class LayerTrial:
     """A layer's weight, sample rows and float output, in fp32 on the layer's device."""
@@ -41,4 +44,5 @@ class LayerTrial:
 
 def static_scale(amax: Tensor, factors: Tensor | None, scheme: Scheme) -> float:
     smoothed = amax if factors is None else amax / factors.to(amax.device)
-    return smoothed.max().item() / scheme.max_code
+    headroom = 1 if scheme.dtype == torch.int8 else _FP8_HEADROOM
+    return headroom * smoothed.max().item() / scheme.max_code

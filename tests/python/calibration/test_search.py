@@ -62,15 +62,15 @@ class Experts(nn.ModuleDict):
         return [layer(input) for layer, input in zip(self.values(), inputs, strict=False)]
 
 
-@pytest.mark.parametrize(("scheme", "max_code"), [("int8-static", 127), ("fp8-static", 448)])
-def test_static_scales_span_all_inputs_and_fused_layers(scheme, max_code, device):
+@pytest.mark.parametrize(("scheme", "top_code"), [("int8-static", 127), ("fp8-static", 224)])
+def test_static_scales_span_all_inputs_and_fused_layers(scheme, top_code, device):
     model = Experts("q_proj", "k_proj", "other").to(device)
     batches = [
         tuple(torch.full((2, 8), value) for value in row)
         for row in [(1.0, -5.0, 2.0), (3.0, 1.0, 1.0)]
     ]
     narrowbit.quantize(model, scheme, calibration=batches)
-    scales = [layer.input_scale.item() * max_code for layer in model.values()]
+    scales = [layer.input_scale.item() * top_code for layer in model.values()]
     assert scales == pytest.approx([5, 5, 2])
 
 
