@@ -125,9 +125,9 @@ TensorView Arguments::tensor(const char* name) {
   std::copy_n(source.shape, source.ndim, view.shape.begin());
   std::copy_n(source.strides, source.ndim, view.strides.begin());
   if (view.data != nullptr) view.data = static_cast<char*>(view.data) + source.byte_offset;
-  if (!dispatched_ && ((view.data == nullptr && view.numel() > 0) || is_negated(value))) {
-    throw NeedsDispatcher();
-  }
+  const bool readable = (view.data != nullptr || view.numel() == 0) &&
+                        reinterpret_cast<std::uintptr_t>(view.data) % element_bytes(*dtype) == 0;
+  if (!dispatched_ && (!readable || is_negated(value))) throw NeedsDispatcher();
   if (!device_) device_ = view.device;
   return view;
 }

@@ -19,7 +19,7 @@ namespace narrowbit::bindings {
 
 // Python's error indicator is already set.
 struct PythonError : std::exception {};
-// An argument is more than its memory shows (a subclass, a negated view, a meta tensor).
+// An argument cannot be read as it lies: a subclass, or a negated, meta or misaligned tensor.
 struct NeedsDispatcher : std::exception {};
 
 // Remembers PyTorch's tensor types and exchange table. Must precede any operation.

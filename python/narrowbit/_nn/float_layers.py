@@ -26,9 +26,8 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 
 def dense_weight_of(layer: nn.Module) -> Tensor:
-    """`weight_of`, copied if it is transposed or, as in some memory-mapped files, misaligned."""
-    weight = weight_of(layer).contiguous()
-    return weight.clone() if weight.data_ptr() % weight.element_size() else weight
+    """`weight_of`, copied if it is transposed: the kernels are far faster on contiguous rows."""
+    return weight_of(layer).contiguous()
 
 
 def bias_of(layer: nn.Module) -> Tensor | None:

@@ -26,11 +26,24 @@ def _write_nothing(name: str, *arguments: object) -> None:
         )
 
 
+def _aligned(value: object) -> object:
+    """Some memory-mapped checkpoints hold floats at odd addresses, which C++ may not read."""
+    if isinstance(value, torch.Tensor) and value.data_ptr() % value.element_size():
+        return value.clone()
+    return value
+
+
 def _define(name: str, parameters: str) -> Callable[..., None]:
     kernel = getattr(native, name)
     _LIBRARY.define(f"{name}({parameters}) -> ()")
+    are_outputs = ["!" in parameter for parameter in parameters.split(",")]
+
+    def dispatched(*arguments: object) -> None:
+        pairs = zip(arguments, are_outputs, strict=True)
+        kernel(True, *(value if is_output else _aligned(value) for value, is_output in pairs))
+
     for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, functools.partial(kernel, True), key)
+        _LIBRARY.impl(name, dispatched, key)
     torch.library.register_fake(
         f"narrowbit::{name}", functools.partial(_write_nothing, name), lib=_LIBRARY
     )

@@ -94,6 +94,13 @@ def test_views_give_what_copies_give(backend, view):
     )
 
 
+def test_floats_at_an_odd_address():
+    x = torch.randn(4, 64)
+    odd = torch.frombuffer(bytearray(1025), dtype=torch.float32, offset=1).view(4, 64).copy_(x)
+    assert odd.data_ptr() % 4 == 1
+    assert_same_bits(ops.quantize_per_token(odd), reference.per_token(x))
+
+
 @pytest.mark.parametrize(("columns", "start"), [(1024, 0), (1024, 3), (64, 8), (100, 0)])
 def test_padded_output_keeps_its_gaps(backend, columns, start):
     x = activations(5, columns, device=backend)
