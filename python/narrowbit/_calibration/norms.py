@@ -66,6 +66,7 @@ def identify_norm(
     if not output.is_floating_point() or output.numel() == 0:
         return None
     coarsest = max(torch.finfo(dtype).eps for dtype in (weight.dtype, output.dtype))
+    misfits: dict[Norm, Tensor] = {}
     for gain_offset in (0.0, 1.0):
         norm = Norm(module, gain_offset)
         values, exact = norm.divided(probe_factors(len(weight)))
@@ -81,9 +82,12 @@ def identify_norm(
             tensor.reshape(-1, len(weight)).abs().amax(0)
             for tensor in (trial * exact - output, output.float())
         )
-        if (errors <= 16 * coarsest * (sizes + sizes.median())).all():
-            return norm
-    return None
+        misfits[norm] = torch.where(errors == 0, 0.0, errors / (sizes + sizes.median()))
+    best, other = sorted(misfits, key=lambda norm: float(misfits[norm].mean()))
+    # Both gains fit where `w` is large or the input is zero, and the wrong one would change the
+    # model. So the call must rule the other out by more than rounding.
+    is_clear = misfits[other].mean() > 2 * misfits[best].mean() + coarsest
+    return best if is_clear and (misfits[best] <= 16 * coarsest).all() else None
 
 
 def probe_factors(channels: int) -> Tensor:

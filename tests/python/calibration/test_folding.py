@@ -159,3 +159,25 @@ def test_factors_absorb_the_rounding_of_a_16_bit_gain():
     torch.testing.assert_close(values["weight"] * exact, module.weight.float(), rtol=1e-6, atol=0)
     assert exact[0] != 3
     assert exact[1:].tolist() == [3, 1, 1]  # the last two would overflow and vanish
+
+
+@pytest.mark.parametrize("gain", [1, 20, 100, 1000])
+@pytest.mark.parametrize("norm_class", [GemmaRMSNorm, nn.RMSNorm])
+@pytest.mark.usefixtures("strong_factors")
+@torch.no_grad()
+def test_a_large_bf16_gain_is_not_taken_for_the_other_kind(norm_class, gain):
+    model = nn.Sequential(norm_class(64), nn.Linear(64, 64)).bfloat16()
+    model[0].weight.uniform_(0.5 * gain, 1.5 * gain)
+    input = torch.randn(32, 64, dtype=torch.bfloat16)
+    expected = model(input)
+    _, smoothed = smooth_in_float(model, input)
+    assert smoothed or gain > 20
+    assert relative_error(model(input), expected) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.usefixtures("strong_factors")
+@torch.no_grad()
+def test_a_probe_of_zeros_identifies_no_norm():
+    model = nn.Sequential(GemmaRMSNorm(8), nn.Linear(8, 8))
+    nn.init.uniform_(model[0].weight)
+    assert smooth_in_float(model, torch.zeros(4, 8)) == (set(), 0)
