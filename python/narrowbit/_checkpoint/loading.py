@@ -1,5 +1,6 @@
 """`narrowbit.load`."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,7 @@ from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.quantizer import METHOD, take_blocks
 from narrowbit._checkpoint.validation import check_float_tensors
 
+_log = logging.getLogger("narrowbit")
 _SHARED_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -67,6 +69,9 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     )
     if not forgiving:
         _check_report(report, common_place(weight_files))
+    # Zero points have been checked to be zero. The commands silence transformers' own report.
+    if unused := sorted(k for k in report["unexpected_keys"] if not k.endswith("_zero_point")):
+        _log.warning("%s does not use tensor %s%s", type(model).__name__, unused[0], _more(unused))
     return cast(PreTrainedModel, model)
 
 
@@ -117,10 +122,13 @@ def _model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
 def _check_report(report: dict[str, Any], where: Path) -> None:
     """transformers fills a missing or misshapen tensor with random numbers."""
     if missing := sorted(report["missing_keys"]):
-        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise CheckpointError(f"{where}: tensor {missing[0]} is missing{others}")
+        raise CheckpointError(f"{where}: tensor {missing[0]} is missing{_more(missing)}")
     if report["mismatched_keys"]:
         key, found, needed = min(report["mismatched_keys"])
         raise CheckpointError(
             f"{where}: tensor {key} has shape {list(found)}, but config.json needs {list(needed)}"
         )
+
+
+def _more(names: list[str]) -> str:
+    return f" (and {len(names) - 1} more)" if len(names) > 1 else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from narrowbit._checkpoint.folder import staged_folder
 from narrowbit._checkpoint.formats import DEFAULT_FORMAT, FORMATS
@@ -56,12 +56,26 @@ def save_with(
             )
         add_files(staged)
         try:
-            model.save_pretrained(staged, max_shard_size=_SHARD_SIZE)
+            _write_model(model, staged)
         except SafetensorError as error:
             raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
         # safetensors makes its files private, which hides them from a server run by another user.
         for shard in staged.glob("*.safetensors"):
             shutil.copymode(staged / "config.json", shard)
+
+
+def _write_model(model: PreTrainedModel, folder: Path) -> None:
+    """transformers loads generation configs that it refuses to save, so we write that file."""
+    if not model.can_generate():
+        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        return
+    own = model.generation_config
+    try:
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    finally:
+        model.generation_config = own
+    own.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def _saveable(model: object) -> PreTrainedModel:

@@ -221,3 +221,10 @@ def test_float_checkpoint_loads_as_a_float_model(tmp_path):
 def test_hub_id():
     model = narrowbit.load("sentence-transformers/all-MiniLM-L6-v2")
     assert type(model) is transformers.BertModel
+
+
+def test_sampling_settings_without_do_sample_are_kept(tmp_path):
+    model = quantized()
+    model.generation_config.temperature = 0.6
+    loaded = narrowbit.load(saved(model, tmp_path))
+    assert loaded.generation_config.temperature == model.generation_config.temperature == 0.6
