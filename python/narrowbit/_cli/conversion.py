@@ -1,8 +1,10 @@
 """The work of `narrowbit quantize`. Whatever can be checked is, before the weights are read."""
 
+import contextlib
 import functools
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,7 +73,7 @@ def convert(
             inputs = text_windows(tokenizer, text, model=model)
             if model.config.is_encoder_decoder:  # it makes the decoder's input from the labels
                 inputs = [{"input_ids": ids, "labels": ids} for ids in inputs]
-        with progress_display() as progress:
+        with progress_display() as progress, _explaining_failed_inputs():
             report = quantize_with_report(
                 model, scheme, calibration=inputs, skip=skip, tokenizer=tokenizer, progress=progress
             )
@@ -115,6 +117,17 @@ def _default_calibration(model: PreTrainedModel, scheme: Scheme) -> str:
             "cannot sample its own text"
         )
     return "none"
+
+
+@contextlib.contextmanager
+def _explaining_failed_inputs() -> Iterator[None]:
+    """Calibration adds a note to whatever the float model raises on one of its inputs."""
+    try:
+        yield
+    except Exception as error:
+        if notes := getattr(error, "__notes__", None):
+            raise ValueError(f"{notes[-1]}: {error!r}") from error
+        raise
 
 
 def _add_preprocessing(source: Source, tokenizer: Any | None, folder: Path) -> None:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, TextStreamer
+from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 
 from narrowbit._calibration.text import context_length
 from narrowbit._checkpoint.files import Source, read_json_object
@@ -15,6 +15,9 @@ from narrowbit._cli.terminal import format_bytes, note
 
 # Below this, logits over the temperature can overflow, and sampling is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-4
+# What a generation config may decide. Its penalties and search methods would not be greedy.
+_TEXT_SETTINGS = ("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+_SAMPLING_SETTINGS = ("top_k", "top_p")
 
 
 class _TimedStreamer(TextStreamer):
@@ -51,9 +54,7 @@ def run(
         if not models.writes_text(model):
             raise ValueError(f"{model_name} is a {type(model).__name__}, which cannot write text")
         limit = min(max_new_tokens, _room_after(model, ids))
-        sampling: dict[str, Any] = {"do_sample": temperature >= _LOWEST_TEMPERATURE}
-        if sampling["do_sample"]:
-            sampling["temperature"] = temperature
+        model.generation_config = _plain_decoding(model.generation_config, temperature)
         inputs = torch.tensor([ids], device=device)
         streamer = _TimedStreamer(tokenizer)
         with torch.inference_mode():
@@ -61,14 +62,21 @@ def run(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
                 max_new_tokens=limit,
-                num_beams=1,
-                num_return_sequences=1,
                 streamer=streamer,
-                **sampling,
+                tokenizer=tokenizer,  # for stop strings
             )
     if len(streamer.arrivals) == limit < max_new_tokens:
         note("Stopped at the end of the model's context.")
     note(f"{_speed(streamer)}; {_memory(model, device)}")
+
+
+def _plain_decoding(own: GenerationConfig, temperature: float) -> GenerationConfig:
+    names = [*_TEXT_SETTINGS, *(name for name in vars(own) if name.endswith("_token_id"))]
+    settings: dict[str, Any] = {"do_sample": temperature >= _LOWEST_TEMPERATURE}
+    if settings["do_sample"]:
+        names += _SAMPLING_SETTINGS
+        settings["temperature"] = temperature
+    return GenerationConfig(**settings, **{name: getattr(own, name) for name in names})
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:

@@ -74,6 +74,9 @@ def load_model(source: Source, device: torch.device) -> PreTrainedModel:
         return load(source.name, device_map={"": device})
     except torch.OutOfMemoryError:
         raise ValueError(f"{source.name} does not fit on {device}; try --device cpu") from None
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError) as error:
+        # A model's constructor trips over a bad config value in any of these ways.
+        raise ValueError(f"{source.name} does not load: {error!r}") from error
 
 
 def load_tokenizer(source: Source) -> Any | None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import narrowbit
-from checkpoint.support import quantized, saved
+from checkpoint.support import edited_json, quantized, saved
 from tiny_models import BOS, tiny_tokenizer
 
 
@@ -49,6 +49,51 @@ def test_chat_template_and_greedy_whatever_the_generation_config(run, models):
     assert run(*command, "--no-chat").out == plain
     torch.manual_seed(0)
     assert run(*command, "--temperature", 2).out != templated
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 5.0},
+        {"no_repeat_ngram_size": 2},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"num_beams": 3},
+        {"prompt_lookup_num_tokens": 3},
+        {"stop_strings": ["never written"]},
+    ],
+    ids=str,
+)
+def test_penalties_and_searches_in_the_generation_config(run, models, settings, tmp_path):
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    with edited_json(folder / "generation_config.json") as config:
+        config.update(settings)
+    outcome = run("generate", folder, "Hello", "--max-new-tokens", 24, "--device", "cpu")
+    assert outcome.out == greedy_text(models / "llama", encode("Hello"), 24)
+    assert outcome.err.startswith("24 tokens")
+
+
+def test_the_generation_config_chooses_the_stop_token(run, models, tmp_path):
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    with edited_json(folder / "generation_config.json") as config:
+        config["eos_token_id"] = list(range(BOS))
+    assert run("generate", folder, "Hello").err.startswith("1 token,")
+
+
+@pytest.mark.parametrize("fields", [{"hidden_act": "unknown"}, {"num_key_value_heads": 0}])
+def test_config_that_builds_no_model(run, models, fields, tmp_path):
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    with edited_json(folder / "config.json") as config:
+        config.update(fields)
+    assert str(folder) in run("generate", folder, "hi").refusal()
+
+
+def test_tensors_that_the_model_drops_are_reported(run, models, tmp_path):
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    with edited_json(folder / "config.json") as config:
+        config["num_hidden_layers"] = 1
+    log = run("generate", folder, "hi", "--max-new-tokens", 1).err
+    assert "LlamaForCausalLM does not use tensor model.layers.1." in log
+    assert "(and 8 more)" in log
 
 
 def test_context(run, models):

@@ -10,7 +10,7 @@ import narrowbit
 from checkpoint.support import contents, output, schemes
 from narrowbit._cli import models as model_loading
 from narrowbit._nn import SCHEMES
-from tiny_models import relative_error
+from tiny_models import relative_error, tiny_model, tiny_tokenizer
 
 TEXT = "Über den Wolken muß die Freiheit wohl grenzenlos sein.\n" * 8
 
@@ -117,6 +117,16 @@ def test_refused_once_the_model_is_known(quantize, tmp_path):
     assert "needs --calibration FILE" in quantize("bert", "int8-static").refusal()
     assert "'typo'" in quantize("llama", "fp8", "--skip", "typo").refusal()
     assert not list(tmp_path.iterdir())
+
+
+def test_text_that_the_model_cannot_take(quantize, tmp_path):
+    source, text = tmp_path / "source", tmp_path / "text.txt"
+    tiny_model("gpt2", vocab_size=16).save_pretrained(source)
+    tiny_tokenizer().save_pretrained(source)
+    text.write_text(TEXT, encoding="utf-8")
+    refusal = quantize(source, "int8", "--calibration", text, "--device", "cpu").refusal()
+    assert "failed on calibration input 0: IndexError" in refusal
+    assert not (tmp_path / "out").exists()
 
 
 def test_help_lists_every_scheme(run):
