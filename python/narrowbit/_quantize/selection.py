@@ -11,7 +11,7 @@ from torch import nn
 from narrowbit._nn import Scheme
 from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
 from narrowbit._nn.sharing import tied_modules
-from narrowbit._quantize.weight_readers import weight_reader
+from narrowbit._quantize.weight_readers import dtype_donors, weight_reader
 
 SKIPPED = "named in `skip`"
 OUTPUT_HEAD = "output head"
@@ -113,10 +113,11 @@ def _is_expert_stack(name: str, module: nn.Module) -> bool:
 
 
 def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:
-    """transformers takes the first float parameter's dtype, which must not be a scale's."""
+    """Models take their first parameter's dtype, which must not be that of codes or scales."""
     for module in model.modules():
-        if isinstance(getattr(type(module), "dtype", None), property):
-            for inner in module.modules():
+        has_dtype = isinstance(getattr(type(module), "dtype", None), property)
+        for donor in [*dtype_donors(module), *([module] if has_dtype else [])]:
+            for inner in donor.modules():
                 if any(own.is_floating_point() for own in inner.parameters(recurse=False)):
                     if getattr(inner, "bias", None) is None:
                         yield inner

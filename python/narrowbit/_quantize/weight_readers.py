@@ -4,6 +4,7 @@ The bytecode of each module's methods is read, so the model does not run and bra
 input would miss are covered.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -33,6 +34,24 @@ def weight_reader(model: nn.Module, name: str) -> str | None:
             return type(parent).__name__
         parent = parent.get_submodule(part)
     return None
+
+
+def dtype_donors(module: nn.Module) -> Iterator[nn.Module]:
+    """Each `m` of a `next(m.parameters()).dtype` in `module`: itself, or a module below it."""
+    for path in _dtype_paths(type(module)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            yield module.get_submodule(".".join(path))
+
+
+@functools.lru_cache(maxsize=512)
+def _dtype_paths(cls: type) -> set[Path]:
+    return {
+        names[:-1]
+        for method in _methods(cls)
+        if {"dtype", "type_as"}.intersection(method.__code__.co_names)
+        for on_self, names in _chains(method.__code__)
+        if on_self and names[-1] == "parameters"
+    }
 
 
 @functools.lru_cache(maxsize=512)

@@ -143,3 +143,24 @@ def test_transformers_models_that_read_a_weight_still_work(architecture, layer):
     expected = model(ids, **options).logits
     assert sum(name.endswith(layer) for name in kept_float(model)) >= 2
     assert relative_error(model(ids, **options).logits, expected) < 0.08
+
+
+class CastsToItsParameters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
+
+    def forward(self, input):
+        ramp = torch.linspace(0, 1, 8)
+        hidden = self.first(input + ramp.to(next(self.parameters()).dtype))
+        return self.last(self.mlp(hidden + ramp.type_as(next(self.mlp.parameters()))))
+
+
+def test_a_layer_whose_dtype_is_read_through_parameters_stays_float():
+    model, input = CastsToItsParameters(), torch.randn(4, 8)
+    expected = model(input)
+    quantize_with_report(model, "int8")
+    floats = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    assert floats == ["first", "mlp.0"]
+    torch.testing.assert_close(model(input), expected, atol=0.01, rtol=0)
