@@ -86,8 +86,7 @@ PyObject* call_quantize_groups(Arguments& arguments) {
   const TensorView input = arguments.tensor("input");
   const TensorView codes = arguments.tensor("codes");
   const TensorView scales = arguments.tensor("scales");
-  const GroupOptions options{arguments.integer("group_size"), arguments.real("min_amax"),
-                             arguments.flag()};
+  const GroupOptions options{arguments.real("min_amax"), arguments.flag()};
   return call(quantize_groups, arguments.context(), input, codes, scales, options);
 }
 

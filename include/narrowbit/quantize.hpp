@@ -63,12 +63,12 @@ void quantize_static(const Context& context, const TensorView& input, const Tens
                      const std::optional<TensorView>& zero_point, const TensorView& codes);
 
 struct GroupOptions {
-  std::int64_t group_size = kBlockSize;  // the last group of a row may be shorter
   float min_amax = 1e-10F;
   bool power_of_two = false;  // round each scale up to a power of two
 };
 
-// One scale for each group of columns of `input` [m, n]; `scales` is [m, groups], with any strides.
+// One scale for each 128 columns of `input` [m, n]; `scales` is [m, ceil(n / 128)], with any
+// strides.
 void quantize_groups(const Context& context, const TensorView& input, const TensorView& codes,
                      const TensorView& scales, const GroupOptions& options = {});
 

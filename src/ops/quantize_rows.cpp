@@ -213,10 +213,6 @@ void quantize_groups(const Context& context, const TensorView& input_view,
                      const TensorView& codes_view, const TensorView& scales_view,
                      const GroupOptions& options) {
   Call call("quantize_groups");
-  if (options.group_size < 1) {
-    call.fail("`group_size` is " + std::to_string(options.group_size) +
-              ", but needs to be positive");
-  }
   if (!is_finite(options.min_amax) || options.min_amax < 0) {
     call.fail("`min_amax` is " + std::to_string(options.min_amax) +
               ", but needs to be finite and not negative");
@@ -225,7 +221,7 @@ void quantize_groups(const Context& context, const TensorView& input_view,
   const Argument codes = call("codes", codes_view);
   const RowQuantization rows = describe_rows(input, codes);
   const Argument scales = call("scales", scales_view).dtype(DType::Float32);
-  scales.shape({rows.outer_count, ceil_div(rows.columns, options.group_size)});
+  scales.shape({rows.outer_count, ceil_div(rows.columns, kBlockSize)});
   scales.writable().apart_from(input).apart_from(codes);
   if (input->numel() == 0) return;
   ops::run_groups(ops::as_matrix(input), ops::as_matrix(codes).matrix,

@@ -42,14 +42,14 @@ inline void run_groups(const SizedMatrix& input, const Matrix& codes, const Matr
   RowQuantization problem = per_row_problem(input, codes, scales);
   problem.formula.min_amax = options.min_amax;
   problem.formula.power_of_two = options.power_of_two;
-  const std::int64_t whole_groups = input.columns / options.group_size;
-  const std::int64_t whole_columns = whole_groups * options.group_size;
+  const std::int64_t whole_groups = input.columns / kBlockSize;
+  const std::int64_t whole_columns = whole_groups * kBlockSize;
   if (whole_groups > 0) {
     RowQuantization whole = problem;
     whole.inner_count = whole_groups;
-    whole.columns = options.group_size;
-    whole.input.inner_stride = input.matrix.offset(0, options.group_size);
-    whole.codes.inner_stride = codes.offset(0, options.group_size);
+    whole.columns = kBlockSize;
+    whole.input.inner_stride = input.matrix.offset(0, kBlockSize);
+    whole.codes.inner_stride = codes.offset(0, kBlockSize);
     whole.scales.inner_stride = scales.column_stride;
     run(whole, device, context);
   }

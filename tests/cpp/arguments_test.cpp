@@ -66,8 +66,8 @@ TEST_F(BadArgument, QuantizerShapes) {
     quantize_rows({}, input_, codes_, scales_, {.smoothing = ones(DType::Float32, {7})});
   });
   expect_refused({"scales", "[1, 2]"}, [&] { quantize_blocks({}, input_, codes_, scales_); });
-  expect_refused({"group_size"},
-                 [&] { quantize_groups({}, input_, codes_, scales_, {.group_size = 0}); });
+  expect_refused({"min_amax"},
+                 [&] { quantize_groups({}, input_, codes_, scales_, {.min_amax = -1}); });
 }
 
 TEST_F(BadArgument, OverlappingOutputs) {

@@ -227,20 +227,19 @@ TEST_P(QuantizeRows, GroupsHaveScalesOfTheirOwn) {
   constexpr int64_t kRows = 9, kColumns = 300;
   const Tensor input =
       Tensor::input(DType::BFloat16, {kRows, kColumns}, activation, Layout::Padded);
-  for (const int64_t size : {128, 20}) {
-    const int64_t groups = (kColumns + size - 1) / size;
-    const std::vector<float> expected =
-        symmetric_scales(kRows * groups, size, 448, [&](int64_t group, int64_t offset) {
-          const int64_t column = group % groups * size + offset;
-          return column < kColumns ? input.at(group / groups, column) : 0;
-        });
-    const Tensor codes = Tensor::output(DType::Float8E4M3, {kRows, kColumns});
-    const Tensor scales = Tensor::output(DType::Float32, {kRows, groups}, Layout::Transposed);
-    quantize_groups({}, input, codes, scales, {.group_size = size});
-    EXPECT_TRUE(scales.holds([&](auto r, auto g) { return expected[r * groups + g]; }));
-    EXPECT_TRUE(codes.holds(
-        [&](auto r, auto c) { return input.float_at(r, c) / expected[r * groups + c / size]; }));
-  }
+  const int64_t size = 128;
+  const int64_t groups = (kColumns + size - 1) / size;
+  const std::vector<float> expected =
+      symmetric_scales(kRows * groups, size, 448, [&](int64_t group, int64_t offset) {
+        const int64_t column = group % groups * size + offset;
+        return column < kColumns ? input.at(group / groups, column) : 0;
+      });
+  const Tensor codes = Tensor::output(DType::Float8E4M3, {kRows, kColumns});
+  const Tensor scales = Tensor::output(DType::Float32, {kRows, groups}, Layout::Transposed);
+  quantize_groups({}, input, codes, scales);
+  EXPECT_TRUE(scales.holds([&](auto r, auto g) { return expected[r * groups + g]; }));
+  EXPECT_TRUE(codes.holds(
+      [&](auto r, auto c) { return input.float_at(r, c) / expected[r * groups + c / size]; }));
 }
 
 }  // namespace

@@ -34,9 +34,9 @@ def asymmetric(x):
     return encode((x * (1 / scale)).round() + zero, torch.int8), scale, zero.int()
 
 
-def per_group(x, dtype, size=128, power_of_two=False):
+def per_group(x, dtype, power_of_two=False):
     codes, scales = [], []
-    for group in x.cpu().float().split(size, -1):
+    for group in x.cpu().float().split(128, -1):
         scale = scale_of(group.abs().amax(-1, keepdim=True).clamp(min=1e-10), dtype)
         if power_of_two:
             scale = scale.double().log2().ceil().exp2().float()

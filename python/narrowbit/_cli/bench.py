@@ -98,7 +98,9 @@ def bench(
             print(f"{machine}\n")
             for table in itertools.chain(*runs):
                 print(table.markdown(), flush=True)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # PyTorch has no class of its own for a CPU's allocator
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
         raise ValueError(f"these sizes do not fit on {chosen}; choose smaller ones") from None
 
 

@@ -64,8 +64,10 @@ def smoothquant_fwd(
 ) -> None:
     """Writes the codes and row scales of `input * x_scale` to `out` and `y_scale`."""
     truncate = rounding != "nearest" and _truncates("smoothquant_fwd", rounding)
+    if isinstance(input, Tensor) and input.dim() > 0:
+        _check_one_vector(x_scale, input.shape[-1])
     try:
-        _core.quantize_rows(input, out, y_scale, x_scale, None, None, None, 1, None, truncate)
+        _core.quantize_rows_into(input, out, y_scale, x_scale, None, None, None, 1, None, truncate)
     except (TypeError, ValueError) as error:
         names = {"codes": "out", "smoothing": "x_scale", "scales": "y_scale"}
         raise _renamed(error, "smoothquant_fwd", **names) from None
@@ -86,7 +88,7 @@ def moe_smoothquant_fwd(
     """
     truncate = rounding != "nearest" and _truncates("moe_smoothquant_fwd", rounding)
     try:
-        _core.quantize_topk(input, x_scale, topk_ids, out, y_scale, True, truncate)
+        _core.quantize_topk_into(input, x_scale, topk_ids, out, y_scale, True, truncate)
     except (TypeError, ValueError) as error:
         names = {"codes": "out", "smoothing": "x_scale", "scales": "y_scale"}
         raise _renamed(error, "moe_smoothquant_fwd", expert_ids="topk_ids", **names) from None
@@ -119,7 +121,9 @@ def smooth_per_token_scaled_quant(
             smooth_scale = smooth_scale[:1]
     try:
         experts = (smooth_scale, smooth_scale_map, smooth_scale_map_hash)
-        _core.quantize_rows(input, out, scales, *experts, num_rows, num_rows_factor, None, truncate)
+        _core.quantize_rows_into(
+            input, out, scales, *experts, num_rows, num_rows_factor, None, truncate
+        )
     except (TypeError, ValueError) as error:
         raise _renamed(
             error,
@@ -136,6 +140,16 @@ def smooth_per_token_scaled_quant(
 
 def _truncates(operation: str, rounding: Rounding) -> bool:
     return choice(operation, "rounding", rounding, ("nearest", "truncate")) == 1
+
+
+def _check_one_vector(x_scale: Tensor, n: int) -> None:
+    """The core would broadcast more, and so take a mixed-up `y_scale` without a word."""
+    if not isinstance(x_scale, Tensor) or x_scale.shape not in ((n,), (1, n)):
+        check_tensor("smoothquant_fwd", "x_scale", x_scale)
+        raise ValueError(
+            f"smoothquant_fwd: `x_scale` has shape {list(x_scale.shape)}, "
+            f"but needs [{n}] or [1, {n}]"
+        )
 
 
 def _broadcast(name: str, factors: Tensor, x: Tensor) -> Tensor:

@@ -6,19 +6,28 @@ and tensors that are more than their memory go through PyTorch's dispatcher.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from narrowbit._library import native
 
-_LIBRARY = torch.library.Library("narrowbit", "DEF")
+LIBRARY = torch.library.Library("narrowbit", "DEF")
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
 _is_jit_tracing = torch._C._is_tracing
+_increment_version = torch._C._increment_version
 
 
-def _write_nothing(name: str, *arguments: object) -> None:
-    # Without this check, one meta tensor among real ones would leave real outputs unwritten.
+def is_traced() -> bool:
+    if _is_compiling() or _dispatch_modes():
+        return True
+    return bool(_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
+def check_one_device(name: str, *arguments: object) -> None:
+    """All that a fake kernel does: a meta tensor among real ones would leave outputs unwritten."""
     devices = {str(value.device) for value in arguments if isinstance(value, torch.Tensor)}
     if len(devices) > 1:
         raise ValueError(
@@ -35,7 +44,7 @@ def _aligned(value: object) -> object:
 
 def _define(name: str, parameters: str) -> Callable[..., None]:
     kernel = getattr(native, name)
-    _LIBRARY.define(f"{name}({parameters}) -> ()")
+    LIBRARY.define(f"{name}({parameters}) -> ()")
     are_outputs = ["!" in parameter for parameter in parameters.split(",")]
 
     def dispatched(*arguments: object) -> None:
@@ -43,14 +52,14 @@ def _define(name: str, parameters: str) -> Callable[..., None]:
         kernel(True, *(value if is_output else _aligned(value) for value, is_output in pairs))
 
     for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, dispatched, key)
+        LIBRARY.impl(name, dispatched, key)
     torch.library.register_fake(
-        f"narrowbit::{name}", functools.partial(_write_nothing, name), lib=_LIBRARY
+        f"narrowbit::{name}", functools.partial(check_one_device, name), lib=LIBRARY
     )
     op = getattr(torch.ops.narrowbit, name).default
 
     def call(*arguments: object) -> None:
-        if _is_compiling() or _dispatch_modes():
+        if is_traced():
             op(*arguments)
         elif _is_jit_tracing():
             raise RuntimeError(f"{name}: torch.jit.trace cannot record it; use torch.export")
@@ -58,6 +67,36 @@ def _define(name: str, parameters: str) -> Callable[..., None]:
             op(*arguments)
 
     return call
+
+
+def _for_callers_outputs(call: Callable[..., None], start: int, stop: int) -> Callable[..., None]:
+    """`call`, for when arguments `start` to `stop` are the user's tensors and not fresh ones."""
+
+    def call_into(*arguments: Any) -> None:
+        outputs = arguments[start:stop]
+        if not _is_compiling():
+            call(*arguments)
+            _increment_version(outputs)  # so that autograd notices, as for any `out=`
+            return
+        # Inductor hands a mutating op the wrong part of a view whose offset is dynamic.
+        stand_ins = [out if out._base is None else _dense_copy(out) for out in outputs]
+        call(*arguments[:start], *stand_ins, *arguments[stop:])
+        for out, stand_in in zip(outputs, stand_ins, strict=True):
+            if out._base is not None:
+                out.copy_(stand_in)
+
+    return call_into
+
+
+def _dense_copy(out: torch.Tensor) -> torch.Tensor:
+    """Keeps the memory order of the rows, which decides where their scales go."""
+    if out.dim() == 3:
+        (m, k, _), (outer, inner, _) = out.shape, out.stride()
+        if m > 1 and outer <= (k - 1) * inner:
+            if inner <= (m - 1) * outer:
+                raise ValueError("under torch.compile, output rows may not interleave or overlap")
+            return out.new_empty(k, m, out.shape[2]).transpose(0, 1).copy_(out)
+    return out.new_empty(out.shape).copy_(out)
 
 
 _QUANTIZER = "Tensor input, Tensor(a!) codes, Tensor(b!) scales"
@@ -82,9 +121,7 @@ quantize_rows_asymmetric = _define(
 quantize_static = _define(
     "quantize_static", "Tensor input, Tensor scale, Tensor? zero_point, Tensor(a!) codes"
 )
-quantize_groups = _define(
-    "quantize_groups", f"{_QUANTIZER}, int group_size, float min_amax, bool power_of_two"
-)
+quantize_groups = _define("quantize_groups", f"{_QUANTIZER}, float min_amax, bool power_of_two")
 quantize_blocks = _define("quantize_blocks", _QUANTIZER)
 quantize_tensor = _define("quantize_tensor", _QUANTIZER)
 dequantize = _define(
@@ -95,11 +132,15 @@ scaled_matmul = _define(
     "Tensor a, Tensor a_scales, Tensor? zero_points, Tensor weight, Tensor weight_scales, "
     "Tensor? weight_row_sums, Tensor? bias, Tensor(a!) out",
 )
-linear = _define(
-    "linear",
+LINEAR_PARAMETERS = (
     "Tensor input, Tensor weight, Tensor weight_scales, Tensor? bias, int activations, "
-    "Tensor? input_scale, Tensor(a!) out",
+    "Tensor? input_scale"
 )
+linear = _define("linear", f"{LINEAR_PARAMETERS}, Tensor(a!) out")
 column_amax = _define("column_amax", "Tensor input, Tensor(a!) amax")
 squared_error = _define("squared_error", "Tensor candidate, Tensor reference, Tensor(a!) sums")
 row_sums = _define("row_sums", "Tensor codes, Tensor(a!) sums")
+
+quantize_rows_into = _for_callers_outputs(quantize_rows, 1, 3)
+quantize_topk_into = _for_callers_outputs(quantize_topk, 3, 5)
+column_amax_into = _for_callers_outputs(column_amax, 1, 2)

@@ -1,10 +1,12 @@
 """Matrix products on 8-bit operands. Weights are [N, K], as in `torch.nn.Linear`."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from narrowbit._library import native
 from narrowbit.ops import _core
@@ -63,11 +65,14 @@ def linear(
     `input_scale`, or per group of 128 columns. Gradients pass straight through that step.
     """
     arguments = _linear_arguments(input, weight, weight_scales, bias, activations, input_scale)
-    if not torch.compiler.is_compiling() and _log.isEnabledFor(logging.DEBUG):
+    if forward_ad._current_level >= 0:
+        raise RuntimeError("linear: forward-mode differentiation is not supported")
+    if _core.is_traced():
+        return _differentiable_linear(*arguments)
+    if _log.isEnabledFor(logging.DEBUG):
         _log_kernel(arguments)
     if torch.is_grad_enabled() and (input.requires_grad or getattr(bias, "requires_grad", False)):
-        out: Tensor = _Linear.apply(*arguments)
-        return out
+        return _differentiable_linear(*arguments)
     return _run_linear(*arguments)
 
 
@@ -122,26 +127,30 @@ def _log_kernel(arguments: tuple[Any, ...]) -> None:
     _log.debug("linear %s x %s: %s", list(input.shape), list(weight.shape), _kernel_name(arguments))
 
 
-class _Linear(torch.autograd.Function):
-    """Keeps only the codes for the backward pass, and decodes the weight when that runs."""
+def _fake_linear(input: Tensor, weight: Tensor, *layer: object) -> Tensor:
+    _core.check_one_device("linear", input, weight, *layer)
+    return _linear_operands(input, weight)[1]
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        weight_scales: Tensor,
-        bias: Tensor | None,
-        mode: int,
-        input_scale: Tensor | None,
-    ) -> Tensor:
-        ctx.save_for_backward(weight, weight_scales)
-        return _run_linear(input, weight, weight_scales, bias, mode, input_scale)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scales = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        input_grad = grad @ dequantize(weight, scales, grad.dtype) if needed[0] else None
-        bias_grad = as_matrix(grad).sum(0) if needed[3] else None
-        return input_grad, None, None, bias_grad, None, None
+def _keep_codes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, scales = ctx.saved_tensors
+    needed = ctx.needs_input_grad
+    input_grad = grad @ dequantize(weight, scales, grad.dtype) if needed[0] else None
+    bias_grad = as_matrix(grad).sum(0) if needed[3] else None
+    return input_grad, None, None, bias_grad, None, None
+
+
+# An op that returns its result can carry a gradient formula into compiled and exported graphs.
+_NAME = "differentiable_linear"
+_core.LIBRARY.define(f"{_NAME}({_core.LINEAR_PARAMETERS}) -> Tensor")
+for _key in ("CPU", "CUDA"):
+    _core.LIBRARY.impl(_NAME, _run_linear, _key)
+torch.library.register_fake(f"narrowbit::{_NAME}", _fake_linear, lib=_core.LIBRARY)
+torch.library.register_autograd(
+    f"narrowbit::{_NAME}", _linear_backward, setup_context=_keep_codes, lib=_core.LIBRARY
+)
+_differentiable_linear: Callable[..., Tensor] = getattr(torch.ops.narrowbit, _NAME).default

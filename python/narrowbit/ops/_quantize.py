@@ -22,19 +22,25 @@ from narrowbit.ops._arguments import (
 
 def quantize_per_token(
     input: Tensor,
-    dtype: torch.dtype = torch.int8,
+    dtype: torch.dtype | None = None,
     *,
     smoothing: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns codes [..., n] and scales [..., 1] of `input * smoothing` (fp32 [n]).
 
-    `out` gives both outputs for a 2-D or 3-D input, and its codes set the format. Scales are
-    stored in the order in which the rows of the codes lie in memory.
+    The codes are int8 unless `dtype` or `out` says otherwise. `out` is for a 2-D input: codes of
+    any strides, and contiguous scales.
     """
     if out is not None:
-        _core.quantize_rows(input, out[0], out[1], smoothing, None, None, None, 1, None, False)
+        check_tensor("quantize_per_token", "input", input, 2)
+        if len(out) != 2:
+            raise ValueError(f"quantize_per_token: `out` has {len(out)} items, but needs 2")
+        if dtype is not None:
+            choice("quantize_per_token", "dtype", dtype, (out[0].dtype,))
+        _core.quantize_rows_into(input, *out, smoothing, None, None, None, 1, None, False)
         return out
+    dtype = torch.int8 if dtype is None else dtype
     check_tensor("quantize_per_token", "input", input)
     codes, scales = empty_codes("quantize_per_token", input, dtype), empty_row_values(input)
     _core.quantize_rows(
@@ -55,7 +61,7 @@ def quantize_topk(
 
     Each copy is smoothed by its expert's row of `smoothing` [experts, n]. Codes are [m, topk, n]
     in token order and [topk, m, n] in slot order; scales end in 1. An id outside the table gives
-    a scale of 0 and unwritten codes.
+    codes and a scale of 0.
     """
     check_tensor("quantize_topk", "input", input, 2)
     check_tensor("quantize_topk", "expert_ids", expert_ids, 2)
@@ -63,7 +69,7 @@ def quantize_topk(
     slot_major = choice("quantize_topk", "order", order, ("token", "slot")) == 1
     tokens, topk = expert_ids.shape
     rows = (topk, tokens) if slot_major else (tokens, topk)
-    codes = input.new_empty((*rows, input.shape[1]), dtype=dtype)
+    codes = input.new_zeros((*rows, input.shape[1]), dtype=dtype)
     scales = input.new_zeros((*rows, 1), dtype=torch.float32)
     _core.quantize_topk(input, smoothing, expert_ids, codes, scales, slot_major, False)
     return codes, scales
@@ -96,21 +102,16 @@ def quantize_per_group(
     input: Tensor,
     dtype: torch.dtype = torch.float8_e4m3fn,
     *,
-    group_size: int = BLOCK_SIZE,
     min_amax: float = 1e-10,
     power_of_two: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Returns codes [..., n] and scales [..., ceil(n / group_size)]."""
+    """Returns codes [..., n] and scales [..., ceil(n / 128)]."""
     check_tensor("quantize_per_group", "input", input)
-    if not isinstance(group_size, int) or group_size < 1:
-        raise ValueError(
-            f"quantize_per_group: `group_size` is {group_size!r}, but needs to be 1 or more"
-        )
     codes = empty_codes("quantize_per_group", input, dtype)
-    groups = ceil_div(input.shape[-1], group_size)
+    groups = ceil_div(input.shape[-1], BLOCK_SIZE)
     scales = input.new_empty((*input.shape[:-1], groups), dtype=torch.float32)
     _core.quantize_groups(
-        as_matrix(input), as_matrix(codes), as_matrix(scales), group_size, min_amax, power_of_two
+        as_matrix(input), as_matrix(codes), as_matrix(scales), min_amax, power_of_two
     )
     return codes, scales
 
@@ -124,9 +125,10 @@ def quantize_weight(
     check_tensor("quantize_weight", "weight", weight, 2)
     choice("quantize_weight", "weight.dtype", weight.dtype, FLOAT_DTYPES)
     choice("quantize_weight", "granularity", granularity, ("tensor", "channel", "block"))
-    codes = empty_codes("quantize_weight", weight, dtype)
+    choice("quantize_weight", "dtype", dtype, CODE_DTYPES)
     if granularity == "channel":
-        return quantize_per_token(weight, out=(codes, empty_row_values(weight)))
+        return quantize_per_token(weight, dtype)
+    codes = weight.new_empty(weight.shape, dtype=dtype)
     if granularity == "tensor":
         scales = weight.new_empty((1,), dtype=torch.float32)
         _core.quantize_tensor(weight, codes, scales)

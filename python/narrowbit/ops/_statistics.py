@@ -15,7 +15,7 @@ def column_amax(input: Tensor, running: Tensor | None = None) -> Tensor:
     check_tensor("column_amax", "input", input)
     if running is None:
         running = input.new_zeros(input.shape[-1], dtype=torch.float32)
-    _core.column_amax(as_matrix(input), running)
+    _core.column_amax_into(as_matrix(input), running)
     return running
 
 

@@ -37,6 +37,11 @@ def test_linear_reports_each_formats_error(capsys, device):
     assert errors == pytest.approx([0.0105, 0.037, 0.0075], rel=0.15)
 
 
+def test_sizes_beyond_memory_exit_2(capsys, device):
+    assert main(["bench", "linear", "--shape", "10000000x10000000", "--device", device]) == 2
+    assert "do not fit" in capsys.readouterr().err
+
+
 def test_memory_prints_markdown(capsys):
     assert main(["bench", "memory", "--scheme", "int8"]) == 0
     assert "| scheme | GiB | x smaller |\n| --- | --- | --- |\n| int8 | 8.46 | 1.77 |" in (

@@ -140,6 +140,8 @@ def test_errors_use_the_callers_names():
         aiter.moe_smoothquant_fwd(out, x[:, 0], table, ids, scales[:, 0])
     with pytest.raises(ValueError, match=r"^smoothquant_fwd: `x_scale` has dtype float16"):
         aiter.smoothquant_fwd(out, x, table[0].half(), scales)
+    with pytest.raises(ValueError, match=r"`x_scale` has shape \[4, 2, 1\], but needs \[8\] or"):
+        aiter.smoothquant_fwd(out, x, torch.ones(4, 2, 1), scales)
     with pytest.raises(ValueError, match="`rounding` is 'up'"):
         aiter.smoothquant_fwd(out, x, table[0], scales, rounding="up")
     with pytest.raises(ValueError, match=r"`x_scale` has shape \[3, 8\], but needs to broadcast"):

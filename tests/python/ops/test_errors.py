@@ -38,7 +38,13 @@ CASES = {
     "needs int8 to have zero points": lambda: ops.quantize_static(
         X, ONE, FP8, zero_point=ONE.int()
     ),
-    "`group_size` is 0": lambda: ops.quantize_per_group(X, group_size=0),
+    "`dtype` is torch.float8_e4m3fn, but needs to be one of torch.int8": lambda: (
+        ops.quantize_per_token(X, FP8, out=(A, S[:4]))
+    ),
+    "`out` has 1 items": lambda: ops.quantize_per_token(X, out=(A,)),
+    r"`input` has shape \[1, 4, 256\], but needs 2": lambda: ops.quantize_per_token(
+        X[None], out=(A[None], S[:4])
+    ),
     "`min_amax` is -1": lambda: ops.quantize_per_group(X, min_amax=-1),
     "`granularity` is 'row'": lambda: ops.quantize_weight(X, granularity="row"),
     r"`input` has shape \[4, 255\], but needs a last size of 256": lambda: ops.linear(

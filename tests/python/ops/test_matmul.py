@@ -200,9 +200,10 @@ def test_empty_and_leading_dimensions(backend, mode):
 
 @pytest.mark.parametrize("m", [16, 2048])
 @pytest.mark.parametrize("k", [4096, 14336])
-@pytest.mark.parametrize("mean", [0, 1, 4])
-def test_fp8_sums_err_far_less_than_quantization(cuda, m, k, mean):
-    x, weight = torch.randn(m, k, device=cuda) + mean, torch.randn(4096, k, device=cuda)
+@pytest.mark.parametrize(("mean", "weight_mean"), [(0, 0), (1, 0), (4, 0), (1, 0.1)])
+def test_fp8_sums_err_far_less_than_quantization(cuda, m, k, mean, weight_mean):
+    x = torch.randn(m, k, device=cuda) + mean
+    weight = torch.randn(4096, k, device=cuda) + weight_mean
     a, b = ops.quantize_per_token(x, FP8), ops.quantize_weight(weight, FP8)
     exact = decode(*a) @ decode(*b).T
     quantization_error = (exact - x.double() @ weight.double().T).norm()

@@ -49,13 +49,13 @@ def test_static_scales_of_zero_and_nearly_zero(backend, code):
 @CODES
 @DTYPES
 def test_groups(backend, dtype, code):
-    for shape, size in [((5, 512), 128), ((2, 3, 328), 128), ((70, 100), 128), ((3, 259), 64)]:
+    for shape in [(5, 512), (2, 3, 328), (70, 100), (3, 259)]:
         x = activations(*shape, dtype=dtype, device=backend)
-        x[1, ..., :size] = 0
+        x[1, ..., :128] = 0
         for power_of_two in (False, True):
             assert_same_bits(
-                ops.quantize_per_group(x, code, group_size=size, power_of_two=power_of_two),
-                reference.per_group(x, code, size, power_of_two),
+                ops.quantize_per_group(x, code, power_of_two=power_of_two),
+                reference.per_group(x, code, power_of_two),
             )
 
 

@@ -148,7 +148,7 @@ def test_topk_with_enough_tokens_to_be_grouped_by_expert(device, experts, skew, 
     tokens = valid.nonzero()[:, 0]
     expected = reference.per_token(x[tokens], smoothing=table[ids[valid]])
     assert_same_bits((codes[valid], scales[valid]), expected)
-    assert scales[~valid].unique().tolist() == [0]
+    assert scales[~valid].unique().tolist() == codes[~valid].unique().tolist() == [0]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -56,13 +56,71 @@ def test_schemas_and_fake_kernels(device):
     torch.library.opcheck(
         torch.ops.narrowbit.linear, (x, codes, scales, None, 1, None, out), test_utils=checks
     )
+    layer = (x.requires_grad_(), codes, scales, None, 1, None)
+    torch.library.opcheck(torch.ops.narrowbit.differentiable_linear, layer)
     arguments = (weight, codes, scales, table[0], None, None, None, 1, None, False)
     torch.library.opcheck(torch.ops.narrowbit.quantize_rows, arguments, test_utils=checks)
 
 
-def test_tracing_real_tensors_records_the_op():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_calls_write_into_views_at_dynamic_offsets(device, dynamic):
+    def fill(x, table, ids, codes, scales):
+        m = len(x)
+        aiter.smoothquant_fwd(codes[1, -m:, 4:68], x, table[0], scales[1, :m])
+        swapped = codes[2:4, :m, :64].transpose(0, 1)
+        expanded = x[:, None].expand(-1, 2, -1)
+        aiter.smooth_per_token_scaled_quant(swapped, expanded, scales[2, : 2 * m], table, ids)
+        ops.column_amax(x[:, :3], scales[3, m : m + 3])
+
+    torch.compiler.reset()
+    compiled = torch.compile(fill, fullgraph=True, dynamic=dynamic)
+    for m in (7, 5):
+        ids = torch.randint(-1, 2, (m, 2), device=device)
+        given = activations(m, 64, device=device), torch.randn(2, 64, device=device), ids
+        expected = (
+            ids.new_ones(4, m + 1, 72, dtype=torch.int8),
+            torch.zeros(4, 2 * m, device=device),
+        )
+        actual = tuple(tensor.clone() for tensor in expected)
+        fill(*given, *expected)
+        compiled(*given, *actual)
+        assert_same_bits(actual, expected)
+
+
+def test_autograd_notices_an_overwritten_output():
+    out = ops.quantize_per_token(torch.randn(2, 8))
+    loss = (out[1] * torch.ones(1, requires_grad=True)).sum()
+    ops.quantize_per_token(torch.randn(2, 8), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_exported_graph_keeps_its_gradient():
     weight = ops.quantize_weight(torch.randn(8, 16))
-    traced = make_fx(lambda x: ops.linear(x, *weight))(torch.randn(2, 16))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return ops.linear(x, *weight)
+
+    exported = torch.export.export(Layer(), (torch.randn(2, 16),)).module()
+    x = torch.randn(2, 16, requires_grad=True)
+    exported(x).sum().backward()
+    torch.testing.assert_close(x.grad, decode(*weight).sum(0).float().expand(2, -1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_is_refused():
+    weight, x = ops.quantize_weight(torch.randn(8, 16)), torch.randn(2, 16)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda x: ops.linear(x, *weight), (x,), (x,))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_tracing_real_tensors_records_the_op(pre_dispatch):
+    weight = ops.quantize_weight(torch.randn(8, 16))
+    traced = make_fx(lambda x: ops.linear(x, *weight), pre_dispatch=pre_dispatch)(
+        torch.randn(2, 16)
+    )
     x = torch.randn(2, 16)
     assert torch.equal(traced(x), ops.linear(x, *weight))
 
