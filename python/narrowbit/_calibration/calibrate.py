@@ -9,7 +9,7 @@ from torch import nn
 
 from narrowbit._calibration.activations import Activations, record_activations
 from narrowbit._calibration.folds import Fold, find_folds
-from narrowbit._calibration.inputs import Batch, as_batches
+from narrowbit._calibration.inputs import Batch, as_batches, keeping_probes
 from narrowbit._calibration.layer_error import LayerTrial, static_scale
 from narrowbit._calibration.outliers import OUTLIER_ERROR, choose_weight_only, fused_groups
 from narrowbit._calibration.recipe import LayerRecipe, Progress, Recipe
@@ -31,10 +31,14 @@ def calibrate(
 ) -> Recipe:
     """Runs the float model, which it leaves as it was."""
     with evaluating(model):
-        probe, batches, total = _inputs(model, calibration, tokenizer, progress)
+        batches, total = _inputs(model, calibration, tokenizer, progress)
+        probes: list[Batch] = []
+        batches = keeping_probes(batches, probes)
         records, count = record_activations(model, layers, batches, total, progress)
         _check_coverage(layers, records, scheme)
-        folds = verified_folds(model, find_folds(model, layers, probe), probe)
+        folds = find_folds(model, layers, probes[0])
+        for probe in probes:
+            folds = verified_folds(model, folds, probe)
     folds = [fold for fold in folds if fold.consumers.keys() <= records.keys()]
 
     search = _Search(layers, records, scheme)
@@ -50,8 +54,8 @@ def calibrate(
 
 def _inputs(
     model: nn.Module, calibration: object, tokenizer: Any, progress: Progress
-) -> tuple[Batch, Iterator[Batch], int]:
-    """The probe, all the batches, and how many they are (0 if that is not known)."""
+) -> tuple[Iterator[Batch], int]:
+    """The batches, and how many they are (0 if that is not known)."""
     if isinstance(calibration, str) and calibration == "self":
         calibration = sample_text(model, progress).split(1)
     batches = as_batches(calibration, model, tokenizer)
@@ -62,7 +66,7 @@ def _inputs(
         total = len(calibration) if isinstance(calibration, Sized) else 0
     except TypeError:  # a DataLoader over a stream
         total = 0
-    return first, itertools.chain([first], batches), total
+    return itertools.chain([first], batches), total
 
 
 def _check_coverage(

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from narrowbit._calibration.text import text_windows
+
+# Each probe is held to the end, and costs a few more runs of the model.
+_MAX_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class Batch:
         )
         return model(*args, **{**savings, **kwargs})
 
+    def form(self) -> tuple[object, ...]:
+        """What, besides the values in its tensors, may send a call down another branch."""
+        leaves, structure = tree_flatten((self.args, self.kwargs))
+        return structure, *(
+            leaf if isinstance(leaf, bool | int | str) else getattr(leaf, "ndim", type(leaf))
+            for leaf in leaves
+        )
+
     def token_masks(self, model: nn.Module) -> list[Tensor]:
         """A bool [batch, tokens] for each length of sequence, false where there is padding."""
         names = inspect.signature(model.forward).parameters
@@ -45,6 +56,14 @@ class Batch:
                 # Sequences of equal shape cannot be told apart at a layer, so either one counts.
                 masks[mask.shape] = masks.get(mask.shape, False) | (mask.cpu() != 0)
         return [mask for mask in masks.values() if not mask.all()]
+
+
+def keeping_probes(batches: Iterable[Batch], probes: list[Batch]) -> Iterator[Batch]:
+    """Passes `batches` on, and adds the first of each form to `probes`."""
+    for batch in batches:
+        if len(probes) < _MAX_PROBES and all(batch.form() != probe.form() for probe in probes):
+            probes.append(batch)
+        yield batch
 
 
 def input_device(model: nn.Module) -> torch.device:

@@ -181,3 +181,23 @@ def test_a_probe_of_zeros_identifies_no_norm():
     model = nn.Sequential(GemmaRMSNorm(8), nn.Linear(8, 8))
     nn.init.uniform_(model[0].weight)
     assert smooth_in_float(model, torch.zeros(4, 8)) == (set(), 0)
+
+
+@torch.no_grad()
+def test_a_fold_must_hold_on_the_branch_that_a_later_input_takes():
+    class Switched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.layer = nn.LayerNorm(64), nn.Linear(64, 64)
+            self.norm.weight[:4] = 50
+
+        def forward(self, x, residual):
+            hidden = self.norm(x)
+            return self.layer(hidden) + hidden if residual else self.layer(hidden)
+
+    x = torch.randn(128, 64)
+    assert narrowbit.quantize(Switched(), "int8", calibration=[(x, False)]).norm.weight[0] != 50
+    model = Switched()
+    expected = model(x, True)
+    narrowbit.quantize(model, "int8", calibration=[(x, False), (x, False), (x, True)])
+    assert (model(x, True) - expected).norm() < 0.03 * expected.norm()

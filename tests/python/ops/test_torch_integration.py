@@ -126,6 +126,7 @@ def test_tracing_real_tensors_records_the_op(pre_dispatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 def test_jit_trace_is_refused():
     weight = ops.quantize_weight(torch.randn(8, 16))
     with pytest.raises(RuntimeError, match="cannot record"):
