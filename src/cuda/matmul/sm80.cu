@@ -46,11 +46,13 @@ struct Slab {
     for (int step = 0; step < Rows * kPieces / kThreads; ++step) {
       const int row = (step * kThreads + threadIdx.x) / kPieces;
       const int valid = first_row + row < rows ? width : 0;
-      const Element* source = static_cast<const Element*>(matrix.data) +
-                              (valid > 0 ? matrix.offset(first_row + row, column) : 0);
+      const Element* source =
+          static_cast<const Element*>(matrix.data) + matrix.offset(first_row + row, column);
       Words<4>& piece = pieces[row][threadIdx.x % kPieces];
-      if (aligned) {
-        ptx::copy_16_bytes(&piece, source, valid * Bytes);
+      if (aligned && valid == kWidth) {
+        ptx::copy_16_bytes(&piece, source);
+      } else if (valid == 0) {
+        piece = {};
       } else {
         piece = gather(source, matrix.column_stride, valid);
       }

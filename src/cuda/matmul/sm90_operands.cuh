@@ -71,8 +71,8 @@ struct Fp8Product {
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan& plan,
                                   Sum (&sums)[Count]) {
     std::uint32_t totals[Count / 2] = {};
-    // The second warpgroup is half a period off, so the tensor cores always have one to serve.
-    int run = larger(plan.promotion_blocks >> warpgroup, 1);
+    // The second warpgroup is two stages off, so the tensor cores always have one to serve.
+    int run = larger(plan.promotion_blocks - 2 * warpgroup, 1);
     for (;; run = plan.promotion_blocks) {
       multiply_codes<Fp8>(ring, warpgroup, smaller(run, blocks), sums);
       blocks -= run;

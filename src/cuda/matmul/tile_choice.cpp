@@ -30,9 +30,9 @@ bool persistent_supports(const Matmul& problem) {
          problem.n % 8 == 0 && tma_can_address(problem.out, problem.m, problem.n);
 }
 
-// Promoting every 2048 values of K costs 3%, and keeps the tensor cores' error under a tenth of the
-// quantization error; see docs/operations.md.
-constexpr int kPromotionBlocks = 16;
+// Promoting every 1536 values of K costs some 4%, and keeps the tensor cores' error under a tenth
+// of the quantization error; see docs/operations.md.
+constexpr int kPromotionBlocks = 12;
 // Eight tiles of 256 tokens and their weights make a near-square for an H100's 66 pairs.
 constexpr int kBandTiles = 8;
 // Deeper rings were no faster.
