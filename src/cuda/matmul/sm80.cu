@@ -2,14 +2,14 @@
 #include "cuda/matmul/epilogue.cuh"
 #include "cuda/matmul/kernels.hpp"
 #include "cuda/matmul/sm80_operands.cuh"
-#include "cuda/ptx/async_copy.cuh"
+#include "cuda/matmul/sm80_slab.cuh"
 
 namespace narrowbit::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kSm80Threads;
 constexpr int kWarpDepth = 64;
-constexpr int kRingBytes = 90 * 1024;  // sm_86 and sm_89 give a block 99 KB
+constexpr int kRingBytes = 80 * 1024;  // two blocks fit on an A100, and one on sm_86 or sm_89
 
 // Eight warps, spread over channels, tokens and K.
 template <int ChannelWarps, int TokenWarps, int ChannelFragments, int TokenFragments>
@@ -26,65 +26,13 @@ struct Tiling {
 using FewTokens = Tiling<2, 1, 1, 2>;   // narrow tiles fill the GPU even when N is small
 using ManyTokens = Tiling<4, 2, 2, 8>;  // a decoded weight serves eight MMAs
 
-// One stage of one operand. The pitch keeps two rows' 16-byte reads in different banks.
-template <int Rows, int Depth, int Bytes>
-struct Slab {
-  static constexpr int kPieces = Depth * Bytes / 16;
-  static constexpr int kPitch = Bytes == 1 ? kPieces | 4 : kPieces + 1;
-  Words<4> pieces[Rows][kPitch];
-
-  // Zero-fills whatever lies outside the matrix.
-  __device__ void load(const Matrix& matrix, bool aligned, std::int64_t first_row,
-                       std::int64_t rows, std::int64_t first_column, std::int64_t columns) {
-    using Element =
-        std::conditional_t<Bytes == 1, std::uint8_t,
-                           std::conditional_t<Bytes == 2, std::uint16_t, std::uint32_t>>;
-    constexpr int kWidth = 16 / Bytes;
-    const std::int64_t column = first_column + threadIdx.x % kPieces * kWidth;
-    const int width = clamped<std::int64_t>(columns - column, 0, kWidth);
-#pragma unroll
-    for (int step = 0; step < Rows * kPieces / kThreads; ++step) {
-      const int row = (step * kThreads + threadIdx.x) / kPieces;
-      const int valid = first_row + row < rows ? width : 0;
-      const Element* source =
-          static_cast<const Element*>(matrix.data) + matrix.offset(first_row + row, column);
-      Words<4>& piece = pieces[row][threadIdx.x % kPieces];
-      if (aligned && valid == kWidth) {
-        ptx::copy_16_bytes(&piece, source);
-      } else if (valid == 0) {
-        piece = {};
-      } else {
-        piece = gather(source, matrix.column_stride, valid);
-      }
-    }
-  }
-
-  // This lane's 16 values of a warp's 64.
-  __device__ Words<4 * Bytes> read(int row, int depth_warp) const {
-    const int piece = (depth_warp * 4 + threadIdx.x % 4) * Bytes;
-    return *reinterpret_cast<const Words<4 * Bytes>*>(&pieces[row][piece]);
-  }
-
-  template <class Element>
-  __device__ __noinline__ static Words<4> gather(const Element* source, std::int64_t stride,
-                                                 int valid) {
-    Words<4> piece{};
-#pragma unroll
-    for (int i = 0; i < 16 / Bytes; ++i) {
-      const std::uint32_t element = i < valid ? source[i * stride] : 0;
-      piece.at[i * Bytes / 4] |= element << (i * Bytes % 4 * 8);
-    }
-    return piece;
-  }
-};
-
 template <class Operands, class Tiles>
 struct Shared {
   struct Stage {
     Slab<Tiles::kChannels, Tiles::kDepth, 1> weights;
     Slab<Tiles::kTokens, Tiles::kDepth, Operands::kTokenBytes> tokens;
   };
-  static constexpr int kStages = smaller<int>(kRingBytes / sizeof(Stage), 4);
+  static constexpr int kStages = clamped<int>(kRingBytes / sizeof(Stage), 2, 4);
 
   EpilogueTerms<Tiles::kChannels, Tiles::kTokens> terms;
   union {
@@ -160,8 +108,9 @@ struct WarpTile {
   }
 };
 
+// A second block on the multiprocessor multiplies while the first waits at its barrier.
 template <class Operands, class Tiles, bool BlockScales>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
     sm80_matmul(const __grid_constant__ Matmul problem, bool weights_aligned, bool tokens_aligned) {
   using Memory = Shared<Operands, Tiles>;
   extern __shared__ __align__(16) char shared_memory[];
@@ -172,16 +121,17 @@ __global__ void __launch_bounds__(kThreads)
   // The loop starts early by the ring's depth, only loading until the first stage is due.
   WarpTile<Operands, Tiles> tile;
   const std::int64_t steps = ceil_div(problem.k, Tiles::kDepth);
+  typename decltype(Memory::Stage::weights)::Loader weights(problem.weight, origin.channel,
+                                                            problem.n);
+  typename decltype(Memory::Stage::tokens)::Loader tokens(problem.a, origin.token, problem.m);
   int filling = 0;
   for (std::int64_t step = 1 - Memory::kStages; step < steps; ++step) {
     ptx::await_copies<Memory::kStages - 2>();
     __syncthreads();
-    if (const std::int64_t column = (step + Memory::kStages - 1) * Tiles::kDepth;
-        column < problem.k) {
-      auto& stage = shared.stages[filling];
-      stage.weights.load(problem.weight, weights_aligned, origin.channel, problem.n, column,
-                         problem.k);
-      stage.tokens.load(problem.a, tokens_aligned, origin.token, problem.m, column, problem.k);
+    if (const std::int64_t left = problem.k - (step + Memory::kStages - 1) * Tiles::kDepth;
+        left > 0) {
+      weights.load_next(shared.stages[filling].weights, problem.weight, weights_aligned, left);
+      tokens.load_next(shared.stages[filling].tokens, problem.a, tokens_aligned, left);
     }
     ptx::commit_copies();
     filling = filling + 1 == Memory::kStages ? 0 : filling + 1;  // which is also the oldest

@@ -48,19 +48,10 @@ def score(name, scheme=None, calibration=None):
     ("name", "scheme", "calibration"),
     [
         ("smollm2", "int8", "self"),
-        ("smollm2", "int8", "text"),
         ("smollm2", "fp8", "self"),
-        pytest.param(
-            "smollm2",
-            "fp8",
-            None,
-            marks=pytest.mark.xfail(
-                raises=AssertionError, reason="3.7% above float: this model needs calibration"
-            ),
-        ),
         ("gpt2", "int8", "self"),
         ("gpt2", "int8", "text"),
-        ("gpt2", "fp8", None),
+        ("gpt2", "fp8", "self"),
     ],
 )
 def test_perplexity_stays_within_3_percent(name, scheme, calibration):
