@@ -118,6 +118,8 @@ __global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
   const TileOrigin origin = tile_origin(problem, blockIdx.x, Tiles::kChannels, Tiles::kTokens);
   await_previous_kernel();
 
+  shared.terms.load(problem, origin, threadIdx.x, kThreads);
+
   // The loop starts early by the ring's depth, only loading until the first stage is due.
   WarpTile<Operands, Tiles> tile;
   const std::int64_t steps = ceil_div(problem.k, Tiles::kDepth);
@@ -135,7 +137,6 @@ __global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
     }
     ptx::commit_copies();
     filling = filling + 1 == Memory::kStages ? 0 : filling + 1;  // which is also the oldest
-    if (step == -1) shared.terms.load(problem, origin, threadIdx.x, kThreads);
     if (step < 0) continue;
     if constexpr (BlockScales) {
       tile.accumulate_scaled(shared.stages[filling], problem, origin, step * Tiles::kDepth);

@@ -54,8 +54,8 @@ struct Slab {
       const int width = clamped<std::int64_t>(columns_left - piece() * kWidth, 0, kWidth);
 #pragma unroll 1
       for (int step = 0; step < rows_ && step < Rows; step += kRowsAtOnce) {
-        slab.pieces[row() + step][piece()] =
-            gather(source_ + step * matrix.row_stride, matrix.column_stride, width);
+        gather(slab.pieces[row() + step][piece()], source_ + step * matrix.row_stride,
+               matrix.column_stride, width);
       }
       source_ += Depth * matrix.column_stride;
     }
@@ -64,15 +64,18 @@ struct Slab {
     __device__ static int row() { return threadIdx.x / kPieces; }
     __device__ static int piece() { return threadIdx.x % kPieces; }
 
-    __device__ __noinline__ static Words<4> gather(const Element* source, std::int64_t stride,
-                                                   int width) {
-      Words<4> words{};
+    // A word at a time, or its addresses would take registers from the main loop.
+    __device__ static void gather(Words<4>& words, const Element* source, std::int64_t stride,
+                                  int width) {
+#pragma unroll 1
+      for (std::uint32_t& word : words.at) {
+        std::uint32_t bits = 0;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const std::uint32_t element = i < width ? source[i * stride] : 0;
-        words.at[i * Bytes / 4] |= element << (i * Bytes % 4 * 8);
+        for (int shift = 0; shift < 32; shift += 8 * Bytes, source += stride) {
+          if (width-- > 0) bits |= std::uint32_t{*source} << shift;
+        }
+        word = bits;
       }
-      return words;
     }
 
     const Element* source_;
