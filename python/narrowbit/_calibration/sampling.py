@@ -14,6 +14,8 @@ from narrowbit._calibration.text import context_length
 WINDOWS = 32
 WINDOW_TOKENS = 128
 SEED = 0
+# The name varies with the architecture and the version of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def sample_text(model: nn.Module, progress: Progress, seed: int = SEED) -> Tensor:
@@ -24,7 +26,7 @@ def sample_text(model: nn.Module, progress: Progress, seed: int = SEED) -> Tenso
     ids = torch.zeros((WINDOWS, length), dtype=torch.int64, device="cpu")
     ids[:, 0] = _first_tokens(config, generator)
     accepted = inspect.signature(model.forward).parameters
-    cache_name = next((key for key in ("past_key_values", "cache_params") if key in accepted), "")
+    cache_name = next((key for key in _CACHE_NAMES if key in accepted), "")
     device = input_device(model)
     cached: dict[str, Any] = {}
     for position in range(1, length):

@@ -142,3 +142,14 @@ def test_text_windows_spread_over_the_text_and_fit_the_model():
     assert [tokenizer.decode(window[0]) for window in windows] == ["a" * 128, "b" * 128]
     with pytest.raises(ValueError, match="`text` is blank"):
         text_windows(tokenizer, " \n")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@torch.no_grad()
+def test_sampling_feeds_the_model_each_token_once(family):
+    model, widths = tiny_model(family), []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, args: widths.append(args[0].shape[1])
+    )
+    ids = sample_text(model, lambda stage, done, total: None)
+    assert widths == [1] * (ids.shape[1] - 1)
