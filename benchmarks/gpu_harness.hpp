@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <random>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda/device.hpp"
@@ -60,9 +61,12 @@ class Buffer {
     return reinterpret_cast<T*>(data_.get() + offset);
   }
 
-  // How many slices of `bytes` fit, up to `most`.
-  [[nodiscard]] int slices(std::size_t bytes, int most) const {
-    return static_cast<int>(std::min<std::size_t>(bytes_ / bytes, most));
+  // Slices of `bytes` follow each other, and start over at the buffer's end.
+  template <class T = char>
+  [[nodiscard]] T* slice(std::size_t index, std::size_t bytes) const {
+    if (bytes == 0 || bytes > bytes_)
+      throw std::invalid_argument("this size does not fit the sweep's buffers");
+    return at<T>(index % (bytes_ / bytes) * bytes);
   }
 
  private:

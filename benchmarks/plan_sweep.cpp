@@ -81,11 +81,8 @@ void sweep_linear(const std::string& scheme, const std::vector<std::int64_t>& ro
       for (const MatmulPlan& plan : plans) {
         const double us =
             time_graph(static_cast<cudaStream_t>(queue.stream), m > 512 ? 8 : 16, [&](int i) {
-              const ops::SizedMatrix input{
-                  m,
-                  k,
-                  {inputs.at(i % inputs.slices(2 * m * k, 16) * 2 * m * k), DType::BFloat16, k}};
-              problem.weight.data = weights.at(i % weights.slices(n * k, 16) * n * k);
+              const ops::SizedMatrix input{m, k, {inputs.slice(i, 2 * m * k), DType::BFloat16, k}};
+              problem.weight.data = weights.slice(i, n * k);
               if (weight_only) {
                 problem.a = input.matrix;
               } else if (block) {
@@ -156,9 +153,8 @@ void sweep_rows(const std::string& form, std::int64_t n,
     for (const RowPlan& plan : plans) {
       const int calls = m > 2048 ? 8 : 64;
       const double us = time_graph(static_cast<cudaStream_t>(queue.stream), calls, [&](int i) {
-        problem.input.data = inputs.at(i % inputs.slices(2 * m * n, calls) * 2 * m * n);
-        problem.codes.data =
-            codes.at<std::uint8_t>(i % codes.slices(topk * m * n, calls) * m * n * topk);
+        problem.input.data = inputs.slice(i, 2 * m * n);
+        problem.codes.data = codes.slice<std::uint8_t>(i, m * n * topk);
         cuda::run(problem, plan, queue);
       });
       std::printf("%s,%ld,%ld,%d,%d,%d,%ld,%d,%.2f\n", form.c_str(), m, n, &plan == plans.data(),
