@@ -41,7 +41,7 @@ std::vector<MatmulPlan> matmul_plans(const Matmul& problem) {
     if ((tokens > 16 && tokens >= 2 * problem.m) || token_tiles > (tokens < 64 ? 2 : 8)) continue;
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       const std::int64_t blocks = ceil_div(problem.n, channels) * token_tiles * splits;
-      if (splits > 1 && (blocks > 450 || splits * 128 > problem.k)) break;
+      if (splits > 1 && (blocks > 450 || splits > problem.k / 128)) break;
       for (const int stages : {3, 4, 6, 8, 10}) {
         add({MatmulKernel::Sm90Split, channels, tokens, stages, splits, promotion});
       }

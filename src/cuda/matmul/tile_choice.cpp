@@ -30,8 +30,8 @@ bool persistent_supports(const Matmul& problem) {
          problem.n % 8 == 0 && tma_can_address(problem.out, problem.m, problem.n);
 }
 
-// Promoting every 1536 values of K costs some 4%, and keeps the tensor cores' error under a tenth
-// of the quantization error; see docs/operations.md.
+// Promoting every 1536 values of K costs a few percent, and keeps the tensor cores' error under a
+// tenth of the quantization error; see docs/operations.md.
 constexpr int kPromotionBlocks = 12;
 // Eight tiles of 256 tokens and their weights make a near-square for an H100's 66 pairs.
 constexpr int kBandTiles = 8;
@@ -83,7 +83,7 @@ int ring_stages(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
 }
 
 MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
-  MatmulPlan best;
+  MatmulPlan best{MatmulKernel::Sm90Split, 64, 16};
   double best_time = std::numeric_limits<double>::infinity();
   const auto consider = [&](MatmulKernel kernel, int channels, int tokens, int splits) {
     const MatmulPlan plan{kernel, channels, tokens, 0, splits, kPromotionBlocks, kBandTiles};
