@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrowbit/context.hpp"
+#include "narrowbit/four_bit.hpp"
 #include "narrowbit/matmul.hpp"
 #include "narrowbit/quantize.hpp"
 #include "narrowbit/quantized_matrix.hpp"

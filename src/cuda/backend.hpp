@@ -5,6 +5,7 @@
 #include <string>
 
 #include "problems/block_quantization.hpp"
+#include "problems/four_bit.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
 #include "problems/statistics.hpp"
@@ -20,6 +21,10 @@ void run(const RowQuantization& problem, Queue queue);
 void run(const BlockQuantization& problem, Queue queue);
 void run(const TensorScale& problem, Queue queue);
 void run(const Dequantization& problem, Queue queue);
+void run(const FourBitQuantization& problem, Queue queue);
+void run(const ScaleNesting& problem, Queue queue);
+void run(const FourBitDequantization& problem, Queue queue);
+void run(const TableFill& problem, Queue queue);
 void run(const Matmul& problem, Queue queue);
 void run(const ColumnAmax& problem, Queue queue);
 void run(const SquaredError& problem, Queue queue);
@@ -27,6 +32,7 @@ void run(const RowSums& problem, Queue queue);
 
 // Reads no tensor memory.
 std::string kernel_name(const Matmul& problem, int device);
+bool dequantizing_is_faster(const Matmul& problem, int device);
 
 bool has_fp8_matmul(int device);
 

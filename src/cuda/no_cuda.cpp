@@ -28,11 +28,16 @@ void run(const RowQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const BlockQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const TensorScale& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Dequantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const FourBitQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const ScaleNesting& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const FourBitDequantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const TableFill& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Matmul& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ColumnAmax& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const SquaredError& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const RowSums& /*problem*/, Queue /*queue*/) { refuse(); }
 std::string kernel_name(const Matmul& /*problem*/, int /*device*/) { refuse(); }
+bool dequantizing_is_faster(const Matmul& /*problem*/, int /*device*/) { refuse(); }
 bool has_fp8_matmul(int /*device*/) { refuse(); }
 
 }  // namespace cuda

@@ -6,6 +6,7 @@
 
 #include "formats/arithmetic.hpp"
 #include "formats/floats.hpp"
+#include "problems/four_bit.hpp"
 #include "problems/matrix.hpp"
 
 namespace narrowbit {
@@ -21,7 +22,8 @@ NARROWBIT_INLINE float remove_zero_point(std::int32_t sum, std::int32_t zero_poi
 }
 
 // m and n are positive; k may be 0. The operands are int8 and int8, fp8 and fp8, or any float and
-// either (weight-only, where `a_scales` is null).
+// either (weight-only, where `a_scales` is null). Or they are any float and `four_bit`: both scale
+// grids are then null, and `weight` is its bytes as uint8 rows of k / 2.
 struct Matmul {
   std::int64_t m = 0;
   std::int64_t n = 0;
@@ -34,6 +36,9 @@ struct Matmul {
   ScaleGrid weight_scales;
   IntegerVector zero_points;  // of a's rows; int8 operands only
   IntegerVector weight_row_sums;
+  FourBitValues four_bit;
+
+  [[nodiscard]] NARROWBIT_INLINE bool is_four_bit() const { return weight.dtype == DType::UInt8; }
 
   // If so, the result is the sum over runs of 128 of partial sum * a_scale * weight_scale, plus
   // bias. Never for int8 activations.
