@@ -86,12 +86,15 @@ Arguments::Arguments(const char* operation, PyObject* const* values, Py_ssize_t 
 }
 
 PyObject* Arguments::next() {
-  if (remaining_-- <= 0)
-    throw std::invalid_argument(std::string(operation_) + ": too few arguments");
+  if (remaining_-- <= 0) fail("too few arguments");
   return *values_++;
 }
 
 bool Arguments::skip_none() { return remaining_ > 0 && *values_ == Py_None && next() != nullptr; }
+
+void Arguments::fail(const std::string& message) const {
+  throw std::invalid_argument(std::string(operation_) + ": " + message);
+}
 
 void Arguments::fail_type(const char* name, PyObject* value, const char* needed) const {
   PyErr_Clear();

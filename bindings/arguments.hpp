@@ -11,6 +11,7 @@
 #include <new>
 #include <optional>
 #include <stdexcept>
+#include <string>
 
 #include "narrowbit/context.hpp"
 #include "narrowbit/tensor.hpp"
@@ -36,6 +37,8 @@ class Arguments {
   float real(const char* name);
   std::optional<float> optional_real(const char* name);
   bool flag();
+
+  [[noreturn]] void fail(const std::string& message) const;
 
   // PyTorch's current stream on the first tensor's device, and workspace from its allocator.
   Context context(std::size_t workspace_bytes = 0);

@@ -19,11 +19,44 @@ LinearLayer read_layer(Arguments& arguments) {
   layer.bias = arguments.optional_tensor("bias");
   const std::int64_t activations = arguments.integer("activations");
   if (activations < 0 || activations > static_cast<int>(Activations::PerGroup)) {
-    throw std::invalid_argument("linear: `activations` is unknown: " + std::to_string(activations));
+    arguments.fail("`activations` is unknown: " + std::to_string(activations));
   }
   layer.activations = static_cast<Activations>(activations);
   layer.input_scale = arguments.optional_tensor("input_scale");
   return layer;
+}
+
+FourBitFormat read_format(Arguments& arguments) {
+  const std::int64_t format = arguments.integer("format");
+  if (format < 0 || format > static_cast<int>(FourBitFormat::Int4)) {
+    arguments.fail("`format` is unknown: " + std::to_string(format));
+  }
+  return static_cast<FourBitFormat>(format);
+}
+
+std::optional<NestedScales> read_nested(Arguments& arguments) {
+  const std::optional<TensorView> table = arguments.optional_tensor("nested_table");
+  const std::optional<TensorView> scales = arguments.optional_tensor("nested_scales");
+  const std::optional<TensorView> offset = arguments.optional_tensor("nested_offset");
+  const std::int64_t block_size = arguments.integer("nested_block_size");
+  if (table && scales && offset) return NestedScales{*table, *scales, *offset, block_size};
+  if (!table && !scales && !offset) return std::nullopt;
+  const std::string missing = !table ? "nested_table" : !scales ? "nested_scales" : "nested_offset";
+  arguments.fail("`" + missing + "` is None, but needs to be a tensor when the scales are nested");
+}
+
+FourBitMatrix read_four_bit(Arguments& arguments) {
+  const std::int64_t rows = arguments.integer("shape");
+  const std::int64_t columns = arguments.integer("shape");
+  FourBitMatrix matrix{.format = read_format(arguments),
+                       .rows = rows,
+                       .columns = columns,
+                       .block_size = arguments.integer("block_size"),
+                       .codes = arguments.tensor("codes"),
+                       .scales = arguments.tensor("scales")};
+  matrix.zero_points = arguments.optional_tensor("zero_points");
+  matrix.nested = read_nested(arguments);
+  return matrix;
 }
 
 template <class Operation, class... Values>
@@ -128,6 +161,40 @@ PyObject* call_linear_kernel(Arguments& arguments) {
   return PyUnicode_FromString(linear_kernel(input, layer, arguments.tensor("out")).c_str());
 }
 
+PyObject* call_quantize_4bit(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const FourBitMatrix out = read_four_bit(arguments);
+  return call(quantize_4bit, arguments.context(quantize_4bit_workspace_bytes(out)), input, out);
+}
+
+PyObject* call_dequantize_4bit(Arguments& arguments) {
+  const FourBitMatrix matrix = read_four_bit(arguments);
+  const TensorView out = arguments.tensor("out");
+  return call(dequantize_4bit, arguments.context(), matrix, out);
+}
+
+PyObject* call_write_4bit_table(Arguments& arguments) {
+  const FourBitFormat format = read_format(arguments);
+  const TensorView out = arguments.tensor("out");
+  return call(write_4bit_table, arguments.context(), format, out);
+}
+
+PyObject* call_linear_4bit(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const std::optional<TensorView> bias = arguments.optional_tensor("bias");
+  const FourBitMatrix weight = read_four_bit(arguments);
+  const TensorView out = arguments.tensor("out");
+  return call(linear_4bit, arguments.context(), input, weight, bias, out);
+}
+
+PyObject* call_linear_4bit_kernel(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const FourBitMatrix weight = read_four_bit(arguments);
+  const FourBitKernel kernel = linear_4bit_kernel(input, weight, arguments.tensor("out"));
+  return Py_BuildValue("sO", kernel.name.c_str(),
+                       kernel.dequantizing_is_faster ? Py_True : Py_False);
+}
+
 PyObject* call_column_amax(Arguments& arguments) {
   const TensorView input = arguments.tensor("input");
   const TensorView amax = arguments.tensor("amax");
@@ -181,6 +248,11 @@ PyMethodDef* operation_methods() {
       method<"scaled_matmul", call_scaled_matmul>(),
       method<"linear", call_linear>(),
       method<"linear_kernel", call_linear_kernel>(),
+      method<"quantize_4bit", call_quantize_4bit>(),
+      method<"dequantize_4bit", call_dequantize_4bit>(),
+      method<"write_4bit_table", call_write_4bit_table>(),
+      method<"linear_4bit", call_linear_4bit>(),
+      method<"linear_4bit_kernel", call_linear_4bit_kernel>(),
       method<"column_amax", call_column_amax>(),
       method<"squared_error", call_squared_error>(),
       method<"row_sums", call_row_sums>(),

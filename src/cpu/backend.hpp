@@ -4,6 +4,7 @@
 #include <string>
 
 #include "problems/block_quantization.hpp"
+#include "problems/four_bit.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
 #include "problems/statistics.hpp"
@@ -14,6 +15,10 @@ void run(const RowQuantization& problem);
 void run(const BlockQuantization& problem);
 void run(const TensorScale& problem);
 void run(const Dequantization& problem);
+void run(const FourBitQuantization& problem);
+void run(const ScaleNesting& problem);
+void run(const FourBitDequantization& problem);
+void run(const TableFill& problem);
 void run(const Matmul& problem);
 void run(const ColumnAmax& problem);
 void run(const SquaredError& problem);

@@ -1,5 +1,6 @@
 target_sources(narrowbit PRIVATE
   src/cpu/block_quantization.cpp
+  src/cpu/four_bit.cpp
   src/cpu/isa.cpp
   src/cpu/matmul/choice.cpp
   src/cpu/matmul/epilogue.cpp

@@ -17,33 +17,12 @@ Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_mat
                 const std::optional<TensorView>& bias_view, const TensorView& out_view) {
   const Argument weight = call("weight", weight_matrix.codes).dtype(ops::kMatmulCodes).rank(2);
   if (weight_matrix.zero_points) call.fail("`weight` has zero points, but needs to be symmetric");
-  const ops::SizedMatrix a_sized = ops::as_matrix(a);
   const ops::SizedMatrix weight_sized = ops::as_matrix(weight);
-  if (a_sized.columns != weight_sized.columns) {
-    a.fail_shape("a last size of " + std::to_string(weight_sized.columns) +
-                 " to meet `weight` of shape " + ops::shape_text(weight.view()));
-  }
-  const Argument out = call("out", out_view).dtype(ops::kFloats);
-  const ops::SizedMatrix out_sized = ops::as_matrix(out);
-  if (out_sized.rows != a_sized.rows || out_sized.columns != weight_sized.rows) {
-    out.fail_shape(std::to_string(a_sized.rows) + " rows of " + std::to_string(weight_sized.rows));
-  }
-  out.writable().apart_from(a).apart_from(weight);
-
-  Matmul problem;
-  problem.m = a_sized.rows;
-  problem.n = weight_sized.rows;
-  problem.k = a_sized.columns;
-  problem.a = a_sized.matrix;
-  problem.weight = weight_sized.matrix;
-  problem.out = out_sized.matrix;
+  const Argument out = call("out", out_view);
+  Matmul problem = ops::as_matmul(call, a, weight_sized, bias_view, out);
+  out.apart_from(weight);
   problem.weight_scales =
       ops::as_scale_grid(call("weight_scales", weight_matrix.scales), weight_sized);
-  if (bias_view) {
-    const Argument bias = call("bias", *bias_view).dtype(ops::kFloats).rank(1);
-    out.apart_from(bias);
-    problem.bias = {bias->data, bias->dtype, 0, ops::vector_stride(bias, problem.n)};
-  }
   return problem;
 }
 
@@ -113,9 +92,7 @@ LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLay
 
 void quantize_input(LinearPlan& plan, const LinearLayer& layer, Device device,
                     const Context& context) {
-  const auto misalignment =
-      reinterpret_cast<std::uintptr_t>(context.workspace) % Staging::kAlignment;
-  char* codes = static_cast<char*>(context.workspace) + (Staging::kAlignment - misalignment);
+  auto* codes = static_cast<char*>(ops::aligned_workspace(context, Staging::kAlignment));
   const Matrix scales{codes + plan.staging.code_bytes, DType::Float32, 1, plan.input.rows};
   plan.matmul.a.data = codes;
   plan.matmul.a_scales.data = static_cast<const float*>(scales.data);
@@ -157,11 +134,7 @@ void linear(const Context& context, const TensorView& input, const LinearLayer& 
   LinearPlan plan = plan_linear(call, input, layer, out);
   if (plan.matmul.m == 0 || plan.matmul.n == 0) return;
   if (plan.staging.activations != Activations::Float) {
-    const std::size_t available = context.workspace == nullptr ? 0 : context.workspace_bytes;
-    if (available < plan.staging.bytes()) {
-      call.fail("`workspace` has " + std::to_string(available) + " bytes, but needs " +
-                std::to_string(plan.staging.bytes()));
-    }
+    ops::check_workspace(call, context, plan.staging.bytes());
     quantize_input(plan, layer, call.device(), context);
   }
   ops::run(plan.matmul, call.device(), context);
@@ -176,9 +149,7 @@ std::string linear_kernel(const TensorView& input, const LinearLayer& layer,
                           const TensorView& out) {
   Call call("linear");
   const Matmul problem = plan_linear(call, input, layer, out).matmul;
-  if (problem.m == 0 || problem.n == 0) return "none";
-  return call.device().kind == DeviceKind::Cpu ? cpu::kernel_name(problem)
-                                               : cuda::kernel_name(problem, call.device().index);
+  return ops::kernel_name(problem, call.device());
 }
 
 }  // namespace narrowbit

@@ -73,4 +73,52 @@ std::int64_t vector_stride(const Argument& vector, std::int64_t size) {
   vector.fail_shape(shape_text(std::array{size}));
 }
 
+Matmul as_matmul(Call& call, const Argument& a, const SizedMatrix& weight,
+                 const std::optional<TensorView>& bias_view, const Argument& out) {
+  const SizedMatrix a_sized = as_matrix(a);
+  if (a_sized.columns != weight.columns) {
+    a.fail_shape("a last size of " + std::to_string(weight.columns) +
+                 " to meet `weight` of shape " +
+                 shape_text(std::array{weight.rows, weight.columns}));
+  }
+  const SizedMatrix out_sized = as_matrix(out.dtype(kFloats));
+  if (out_sized.rows != a_sized.rows || out_sized.columns != weight.rows) {
+    out.fail_shape(std::to_string(a_sized.rows) + " rows of " + std::to_string(weight.rows));
+  }
+  out.writable().apart_from(a);
+
+  Matmul problem;
+  problem.m = a_sized.rows;
+  problem.n = weight.rows;
+  problem.k = a_sized.columns;
+  problem.a = a_sized.matrix;
+  problem.weight = weight.matrix;
+  problem.out = out_sized.matrix;
+  if (bias_view) {
+    const Argument bias = call("bias", *bias_view).dtype(kFloats).rank(1);
+    out.apart_from(bias);
+    problem.bias = {bias->data, bias->dtype, 0, vector_stride(bias, problem.n)};
+  }
+  return problem;
+}
+
+void check_workspace(const Call& call, const Context& context, std::size_t needed_bytes) {
+  const std::size_t available = context.workspace == nullptr ? 0 : context.workspace_bytes;
+  if (available < needed_bytes) {
+    call.fail("`workspace` has " + std::to_string(available) + " bytes, but needs " +
+              std::to_string(needed_bytes));
+  }
+}
+
+void* aligned_workspace(const Context& context, std::size_t alignment) {
+  const auto misalignment = reinterpret_cast<std::uintptr_t>(context.workspace) % alignment;
+  return static_cast<char*>(context.workspace) + (alignment - misalignment);
+}
+
+std::string kernel_name(const Matmul& problem, Device device) {
+  if (problem.m == 0 || problem.n == 0) return "none";
+  return device.kind == DeviceKind::Cpu ? cpu::kernel_name(problem)
+                                        : cuda::kernel_name(problem, device.index);
+}
+
 }  // namespace narrowbit::ops

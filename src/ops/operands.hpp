@@ -1,7 +1,10 @@
 // From checked arguments to the operands that kernels take, and on to a back end.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
@@ -28,6 +31,16 @@ IntegerVector as_zero_points(const Argument& zero_points, const Argument& codes,
 
 // The stride of [size], [size, 1] or [1, size].
 std::int64_t vector_stride(const Argument& vector, std::int64_t size);
+
+// The product of `a` and a checked weight, without any scales.
+Matmul as_matmul(Call& call, const Argument& a, const SizedMatrix& weight,
+                 const std::optional<TensorView>& bias, const Argument& out);
+
+void check_workspace(const Call& call, const Context& context, std::size_t needed_bytes);
+// Skips up to `alignment` bytes.
+void* aligned_workspace(const Context& context, std::size_t alignment);
+
+std::string kernel_name(const Matmul& problem, Device device);
 
 template <class Problem>
 void run(const Problem& problem, Device device, const Context& context) {

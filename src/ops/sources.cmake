@@ -1,5 +1,6 @@
 target_sources(narrowbit PRIVATE
   src/ops/checks.cpp
+  src/ops/four_bit.cpp
   src/ops/matmul.cpp
   src/ops/operands.cpp
   src/ops/quantize_blocks.cpp

@@ -23,10 +23,14 @@ def choice(operation: str, name: str, value: object, choices: Sequence[object]) 
     return choices.index(value)
 
 
-def check_tensor(operation: str, name: str, value: object, rank: int | None = None) -> None:
-    """Requires a tensor of `rank` dimensions, or without `rank` of at least one."""
+def check_type(operation: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{operation}: `{name}` has type {type(value)}, but needs to be a tensor")
+
+
+def check_tensor(operation: str, name: str, value: Tensor, rank: int | None = None) -> None:
+    """Requires a tensor of `rank` dimensions, or without `rank` of at least one."""
+    check_type(operation, name, value)
     if value.dim() == 0 if rank is None else value.dim() != rank:
         needed = "at least 1 dimension" if rank is None else f"{rank} dimensions"
         raise ValueError(f"{operation}: `{name}` has shape {list(value.shape)}, but needs {needed}")

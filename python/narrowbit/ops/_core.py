@@ -137,10 +137,26 @@ LINEAR_PARAMETERS = (
     "Tensor? input_scale"
 )
 linear = _define("linear", f"{LINEAR_PARAMETERS}, Tensor(a!) out")
+FOUR_BIT_PARAMETERS = (
+    "SymInt rows, SymInt columns, int format, int block_size, Tensor codes, Tensor scales, "
+    "Tensor? zero_points, Tensor? nested_table, Tensor? nested_scales, Tensor? nested_offset, "
+    "int nested_block_size"
+)
+quantize_4bit = _define(
+    "quantize_4bit",
+    "Tensor input, SymInt rows, SymInt columns, int format, int block_size, Tensor(a!) codes, "
+    "Tensor(b!) scales, Tensor? zero_points, Tensor(c!)? nested_table, Tensor(d!)? nested_scales, "
+    "Tensor(e!)? nested_offset, int nested_block_size",
+)
+dequantize_4bit = _define("dequantize_4bit", f"{FOUR_BIT_PARAMETERS}, Tensor(a!) out")
+write_4bit_table = _define("write_4bit_table", "int format, Tensor(a!) out")
+LINEAR_4BIT_PARAMETERS = f"Tensor input, Tensor? bias, {FOUR_BIT_PARAMETERS}"
+linear_4bit = _define("linear_4bit", f"{LINEAR_4BIT_PARAMETERS}, Tensor(a!) out")
 column_amax = _define("column_amax", "Tensor input, Tensor(a!) amax")
 squared_error = _define("squared_error", "Tensor candidate, Tensor reference, Tensor(a!) sums")
 row_sums = _define("row_sums", "Tensor codes, Tensor(a!) sums")
 
 quantize_rows_into = _for_callers_outputs(quantize_rows, 1, 3)
 quantize_topk_into = _for_callers_outputs(quantize_topk, 3, 5)
+dequantize_4bit_into = _for_callers_outputs(dequantize_4bit, 11, 12)
 column_amax_into = _for_callers_outputs(column_amax, 1, 2)

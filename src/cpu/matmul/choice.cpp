@@ -13,7 +13,14 @@ namespace {
 constexpr std::int64_t kFewestTiledRows = 16;
 
 bool is_streamed(const Matmul& problem) {
-  return problem.m < kFewestTiledRows && problem.k > 0 && problem.weight.column_stride == 1;
+  return !problem.is_four_bit() && problem.m < kFewestTiledRows && problem.k > 0 &&
+         problem.weight.column_stride == 1;
+}
+
+const char* weight_format(const Matmul& problem) {
+  if (!problem.is_four_bit()) return problem.weight.dtype == DType::Int8 ? " int8" : " fp8";
+  if (problem.four_bit.format == FourBitFormat::Int4) return " int4";
+  return problem.four_bit.format == FourBitFormat::Nf4 ? " nf4" : " fp4";
 }
 
 }  // namespace
@@ -29,7 +36,7 @@ void run(const Matmul& problem) {
 
 std::string kernel_name(const Matmul& problem) {
   std::string name = to_string(active_cpu_isa());
-  name += problem.weight.dtype == DType::Int8 ? " int8" : " fp8";
+  name += weight_format(problem);
   if (problem.is_weight_only()) name += " weight-only";
   if (problem.scales_vary_along_k()) name += " block-scaled";
   return name + (is_streamed(problem) ? " streamed" : " tiled");

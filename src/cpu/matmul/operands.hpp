@@ -34,6 +34,12 @@ class OperandReader {
   // `column` is a multiple of kBlockSize. Scales that vary along K are multiplied in here, so the
   // product needs no care for them.
   void read_words(std::int64_t row, std::int64_t column, std::int64_t count, Word* buffer) {
+    if (matrix_.dtype == DType::UInt8) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        buffer[i] = bits_of(problem_.four_bit.value(row * problem_.k + column + i));
+      }
+      return;
+    }
     const auto* run = runs_.read<std::uint8_t>(matrix_.offset(row, column), count);
     if (pack_ != nullptr) {
       pack_(run, count, buffer);
@@ -59,12 +65,14 @@ class OperandReader {
 
   OperandReader(const Matmul& problem, const Kernels& kernels, const Matrix& matrix,
                 const ScaleGrid& scales, Pack pack, std::int64_t capacity)
-      : kernels_(kernels),
+      : problem_(problem),
+        kernels_(kernels),
         matrix_(matrix),
         scales_(problem.scales_vary_along_k() ? scales : ScaleGrid{}),
         pack_(has_integer_sums(problem) ? pack : nullptr),
         runs_(matrix, capacity) {}
 
+  const Matmul& problem_;
   const Kernels& kernels_;
   Matrix matrix_;
   ScaleGrid scales_;

@@ -96,7 +96,7 @@ class BlockMultiplier {
   }
 
   void prefetch_weights(std::int64_t row, std::int64_t depth) const {
-    if (row >= problem_.n || problem_.weight.column_stride != 1) return;
+    if (problem_.is_four_bit() || row >= problem_.n || problem_.weight.column_stride != 1) return;
     const auto* codes =
         static_cast<const std::uint8_t*>(problem_.weight.data) + problem_.weight.offset(row, 0);
     const std::int64_t end = smaller(depth + panels_.pass_codes(), problem_.k);
