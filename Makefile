@@ -11,6 +11,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NARROWBIT_CUDA ?= AUTO
 PYTEST_FLAGS ?=
+PEER_CHECK ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 BIN := $(abspath $(VENV))/bin
@@ -24,7 +25,7 @@ CMAKE := "$(BIN)/cmake"
 BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/python
 CPP_FOLDERS := $(wildcard benchmarks bindings examples include src tests)
 
-.PHONY: demo install test test-cpp test-example test-python configure-cpp wheel clean
+.PHONY: demo install test test-cpp test-example test-python test-peers configure-cpp wheel clean
 .PHONY: lint lint-format lint-tidy lint-python
 # The targets share one environment and two build folders; each build is parallel inside.
 .NOTPARALLEL:
@@ -54,7 +55,7 @@ install: $(VENV)/build-tools.stamp
 wheel: $(VENV)/build-tools.stamp
 	$(PIP) wheel $(BUILD_FLAGS) --no-deps --wheel-dir dist .
 
-test: test-cpp test-example test-python
+test: test-cpp test-example test-python $(if $(PEER_CHECK),test-peers)
 
 # These tests use the CPU back end; the Python tests cover CUDA where there is a GPU.
 configure-cpp: $(VENV)/build-tools.stamp
@@ -74,6 +75,11 @@ test-example: configure-cpp
 
 test-python: install $(VENV)/check-tools.stamp
 	"$(BIN)/python" -m pytest $(PYTEST_FLAGS)
+
+# PEER_CHECK is a script that compares narrowbit.compat with other libraries' recorded outputs.
+test-peers: install
+	$(if $(PEER_CHECK),,$(error name the script with PEER_CHECK=...))
+	"$(BIN)/python" "$(PEER_CHECK)" --only 4bit
 
 lint: lint-format lint-python lint-tidy
 

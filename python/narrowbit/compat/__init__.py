@@ -1,5 +1,5 @@
 """Other libraries' signatures, on narrowbit's kernels."""
 
-from narrowbit.compat import aiter
+from narrowbit.compat import aiter, axolotl, bitsandbytes
 
-__all__ = ["aiter"]
+__all__ = ["aiter", "axolotl", "bitsandbytes"]

@@ -4,12 +4,12 @@ int8 codes round to nearest even; `rounding="truncate"` gives AITER's own codes.
 docs/operations.md lists the other differences.
 """
 
-import re
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from narrowbit.compat._errors import renamed
 from narrowbit.ops import _core
 from narrowbit.ops._arguments import (
     CODE_DTYPES,
@@ -55,7 +55,7 @@ def pertoken_quant(
             _quantize_with(scale, x, smoothing, codes, truncate)
     except (TypeError, ValueError) as error:
         names = {"input": "x", "smoothing": "x_scale", "scales": "scale", "max_code": "dtypeMax"}
-        raise _renamed(error, operation, **names) from None
+        raise renamed(error, operation, **names) from None
     return codes, scale.to(scale_dtype)
 
 
@@ -70,7 +70,7 @@ def smoothquant_fwd(
         _core.quantize_rows_into(input, out, y_scale, x_scale, None, None, None, 1, None, truncate)
     except (TypeError, ValueError) as error:
         names = {"codes": "out", "smoothing": "x_scale", "scales": "y_scale"}
-        raise _renamed(error, "smoothquant_fwd", **names) from None
+        raise renamed(error, "smoothquant_fwd", **names) from None
 
 
 def moe_smoothquant_fwd(
@@ -91,7 +91,7 @@ def moe_smoothquant_fwd(
         _core.quantize_topk_into(input, x_scale, topk_ids, out, y_scale, True, truncate)
     except (TypeError, ValueError) as error:
         names = {"codes": "out", "smoothing": "x_scale", "scales": "y_scale"}
-        raise _renamed(error, "moe_smoothquant_fwd", expert_ids="topk_ids", **names) from None
+        raise renamed(error, "moe_smoothquant_fwd", expert_ids="topk_ids", **names) from None
 
 
 def smooth_per_token_scaled_quant(
@@ -125,7 +125,7 @@ def smooth_per_token_scaled_quant(
             input, out, scales, *experts, num_rows, num_rows_factor, None, truncate
         )
     except (TypeError, ValueError) as error:
-        raise _renamed(
+        raise renamed(
             error,
             operation,
             _swap_hint(out, input),
@@ -187,10 +187,3 @@ def _swap_hint(out: object, input: object) -> str:
         return ""
     is_swapped = out.shape != input.shape and out.transpose(0, 1).shape == input.shape
     return "; for [k, m, n] memory pass the view `out.transpose(0, 1)`" if is_swapped else ""
-
-
-def _renamed(error: Exception, operation: str, hint: str = "", **names: str) -> Exception:
-    """The core's complaint, in the words of the signature that the caller used."""
-    complaint = str(error).partition(": ")[2]
-    complaint = re.sub(r"`(\w+)`", lambda name: f"`{names.get(name[1], name[1])}`", complaint)
-    return type(error)(f"{operation}: {complaint}{hint}")
