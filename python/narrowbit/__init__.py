@@ -1,4 +1,4 @@
-"""Quantize models to 8 bits and run them fast, with the same bits on CPU and GPU."""
+"""Quantize models to 8 or 4 bits and run them fast, with the same bits on CPU and GPU."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -71,5 +71,10 @@ def token_ids(batch=2, length=24, *, seed=0, device="cpu"):
     return torch.randint(256, (batch, length), generator=generator).to(device)
 
 
+def error_limit(scheme, *, int8, fp8):
+    """How far a scheme's output may be from the float one. 4-bit weights dominate any other."""
+    return {"nf4": 0.15, "int4": 0.15, "fp4": 0.2}.get(scheme, int8 if "int8" in scheme else fp8)
+
+
 def relative_error(candidate, reference):
     return ((candidate.double() - reference.double()).norm() / reference.double().norm()).item()

@@ -1,12 +1,15 @@
 """What a format's reader and writer know about a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
 
 from narrowbit._nn.schemes import Scheme
 
-# Every format's tensors end up under the names of QuantizedLinear's state dict.
-SCALE_NAMES = ("weight_scale", "input_scale")
+if TYPE_CHECKING:
+    from narrowbit._checkpoint.files import StoredTensor
 
 
 class CheckpointError(ValueError):
@@ -20,12 +23,16 @@ class Layer:
     # Its path in the model, then its path in the files where transformers renames it.
     names: tuple[str, ...]
     classes: tuple[str, ...] = ("Linear",)
+    # For readers: its weight's [N, K], and what the files hold below its path.
+    shape: tuple[int, ...] = field(default=(), compare=False)
+    tensors: Mapping[str, "StoredTensor"] = field(default_factory=dict, compare=False)
 
 
 @dataclass
 class Layout:
     """Which parts of a model are quantized, and how."""
 
+    dtype: torch.dtype
     quantized: dict[Layer, Scheme] = field(default_factory=dict)
     float_layers: list[Layer] = field(default_factory=list)
     # Stacked experts, which other loaders would otherwise take for quantized linear layers.

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,19 @@ from narrowbit._checkpoint.description import CheckpointError
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
+# As safetensors spells them.
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -24,11 +37,13 @@ class StoredTensor:
     name: str
     dtype: str  # as safetensors spells it: I8, F8_E4M3, BF16
     shape: tuple[int, ...]
+    # Set by a format whose tensor is not ours as it is. `dtype` and `shape` are then the result's.
+    decode: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def read(self) -> torch.Tensor:
         with safe_open(self.file, framework="pt") as opened:
             tensor: torch.Tensor = opened.get_tensor(self.name)
-        return tensor
+        return self.decode(tensor) if self.decode else tensor
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.file}: tensor {self.name} {problem}")

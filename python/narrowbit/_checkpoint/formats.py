@@ -1,26 +1,64 @@
 """The table of checkpoint formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from narrowbit._checkpoint import compressed_tensors
-from narrowbit._checkpoint.description import CheckpointError, Layout, SchemeLookup
+import torch
+from torch import Tensor
+
+from narrowbit._checkpoint import bitsandbytes, compressed_tensors
+from narrowbit._checkpoint.description import CheckpointError, Layer, Layout, SchemeLookup
+from narrowbit._checkpoint.files import StoredTensor
+from narrowbit._nn import QuantizedLinear, Scheme
+from narrowbit._nn.schemes import Packing
+
+# From a layer, its tensors but for codes and bias, and the model's dtype, to what is stored.
+ToFiles = Callable[[QuantizedLinear, Mapping[str, Tensor], torch.dtype], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Format:
-    """Translates the `quantization_config` block of config.json, in both directions."""
+    """Translates the `quantization_config` block of config.json, in both directions.
 
+    It translates each layer's tensors too, unless they are those of `QuantizedLinear`.
+    """
+
+    packings: tuple[Packing | None, ...]  # of the schemes that it holds
     read: Callable[[dict[str, Any]], SchemeLookup]
     write: Callable[[Layout], dict[str, Any]]
+    to_layer: Callable[[Layer, Scheme], dict[str, StoredTensor]] | None = None
+    to_files: ToFiles | None = None
 
 
-# By the block's `quant_method`.
+# By the block's `quant_method`. A model is saved in the first that holds all its schemes.
 FORMATS = {
-    compressed_tensors.METHOD: Format(compressed_tensors.read, compressed_tensors.write),
+    compressed_tensors.METHOD: Format(
+        (None, "int4"), compressed_tensors.read, compressed_tensors.write
+    ),
+    bitsandbytes.METHOD: Format(
+        bitsandbytes.PACKINGS,
+        bitsandbytes.read,
+        bitsandbytes.write,
+        bitsandbytes.to_layer,
+        bitsandbytes.to_files,
+    ),
 }
-DEFAULT_FORMAT = compressed_tensors.METHOD
+
+
+def choose_format(layers: Iterable[QuantizedLinear], requested: str | None) -> Format:
+    if requested is not None and requested not in FORMATS:
+        raise CheckpointError(
+            f"save: format is {requested!r}, but must be one of {', '.join(FORMATS)}"
+        )
+    schemes = {layer.scheme.packing: layer.scheme.name for layer in layers}
+    able = [name for name, format in FORMATS.items() if schemes.keys() <= set(format.packings)]
+    used = " and ".join(sorted(schemes.values()))
+    if not able:
+        raise CheckpointError(f"save: model has {used} layers, which no format holds together")
+    if requested is not None and requested not in able:
+        raise CheckpointError(f"save: format is {requested!r}, but must be {able[0]} for {used}")
+    return FORMATS[requested or able[0]]
 
 
 def read_block(block: object, file: object) -> SchemeLookup:

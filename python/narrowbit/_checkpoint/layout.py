@@ -20,11 +20,12 @@ def quantized_layers(model: torch.nn.Module) -> dict[str, QuantizedLinear]:
 
 
 def describe(model: PreTrainedModel) -> Layout:
-    layout = Layout(optional_prefix=model.base_model_prefix if model.base_model is model else "")
+    prefix = model.base_model_prefix if model.base_model is model else ""
+    layout = Layout(model.dtype, optional_prefix=prefix)
     modules = dict(model.named_modules())
-    linear = [p for p, m in modules.items() if isinstance(m, QuantizedLinear | torch.nn.Linear)]
+    linear = [p for p, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D)]
     experts = [p for p, m in modules.items() if _is_stacked_experts(p, m)]
-    saved = names.saved_paths(model, linear + experts) or {}
+    saved = names.saved_paths(model, (f"{path}.weight" for path in linear + experts)) or {}
     for path in linear + experts:
         layer = Layer(tuple(dict.fromkeys((path, saved.get(path, path)))))
         if isinstance(module := modules[path], QuantizedLinear):

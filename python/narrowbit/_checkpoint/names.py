@@ -4,8 +4,10 @@ transformers renames many architectures' tensors as it loads and saves them, and
 some. Its own rules are replayed here, on names alone.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -18,8 +20,10 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from narrowbit._checkpoint.description import SCALE_NAMES
 from narrowbit._checkpoint.files import StoredTensor
+
+# What follows a layer's path in a tensor's name. bitsandbytes' names go on after `weight`.
+_OWN_NAME = re.compile(r"(^|\.)(weight\..*|[^.]*)$")
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Placement:
     unused: dict[str, StoredTensor] = field(default_factory=dict)  # by name after renaming
 
 
-def place(model: PreTrainedModel, stored: dict[str, StoredTensor]) -> Placement:
+def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placement:
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -52,24 +56,45 @@ def place(model: PreTrainedModel, stored: dict[str, StoredTensor]) -> Placement:
     return placement
 
 
-def saved_paths(model: PreTrainedModel, paths: Iterable[str]) -> dict[str, str] | None:
-    """Maps layers' paths to those that `save_pretrained` writes.
+def layer_path(key: str) -> str:
+    return _OWN_NAME.sub("", key, count=1)
+
+
+def stored_layers(
+    model: PreTrainedModel, stored: Mapping[str, StoredTensor]
+) -> dict[str, tuple[str, dict[str, StoredTensor]]]:
+    """Maps the paths of a float model's layers to their paths and their tensors in the files."""
+    by_path: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        if path := layer_path(name):
+            by_path[path][name.removeprefix(f"{path}.")] = tensor
+    # Whatever the files call a layer's codes, the layer is where a `weight` would go.
+    probes = {
+        f"{path}.weight": replace(next(iter(tensors.values())), name=f"{path}.weight")
+        for path, tensors in by_path.items()
+    }
+    paths = {
+        key.removesuffix(".weight"): probe.name.removesuffix(".weight")
+        for key, probe in place(model, probes).direct.items()
+    }
+    return {path: (stored_path, by_path[stored_path]) for path, stored_path in paths.items()}
+
+
+def saved_paths(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str] | None:
+    """Maps the paths of these tensors' layers to those that `save_pretrained` writes.
 
     Returns None if it would fuse one of the layers with another, or part it from its scales.
     """
-    probes = {
-        f"{path}.{name}": torch.empty(1, 1, device="meta")
-        for path in paths
-        for name in ("weight", *SCALE_NAMES)
-    }
+    probes = {key: torch.empty(1, 1, device="meta") for key in keys}
     try:
         saved = {id(probe): key for key, probe in revert_weight_conversion(model, probes).items()}
     except (RuntimeError, ValueError):  # a conversion tried to reshape a probe
         return None
     result: dict[str, str] = {}
     for key, probe in probes.items():
-        path, _, name = key.rpartition(".")
-        saved_path, _, saved_name = saved.get(id(probe), "").rpartition(".")
-        if saved_name != name or result.setdefault(path, saved_path) != saved_path:
+        saved_key = saved.get(id(probe), "")
+        path, saved_path = layer_path(key), layer_path(saved_key)
+        keeps_name = saved_key.removeprefix(saved_path) == key.removeprefix(path)
+        if not keeps_name or result.setdefault(path, saved_path) != saved_path:
             return None
     return result

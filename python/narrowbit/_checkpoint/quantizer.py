@@ -1,24 +1,25 @@
 """The quantizer through which transformers loads and saves our layers."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import dot_natural_key
+from transformers.core_model_loading import WeightRenaming, WeightTransform, dot_natural_key
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowbit._checkpoint import names
-from narrowbit._checkpoint.description import CheckpointError, Layer, SchemeLookup
+from narrowbit._checkpoint.conversions import Conversions
+from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import common_place, read_headers
-from narrowbit._checkpoint.formats import DEFAULT_FORMAT, FORMATS, read_block
+from narrowbit._checkpoint.formats import FORMATS, ToFiles, choose_format, read_block
 from narrowbit._checkpoint.layout import describe, quantized_layers
+from narrowbit._checkpoint.placeholders import replace_layers
 from narrowbit._checkpoint.validation import check_quantized_tensors
-from narrowbit._nn import QuantizedLinear
-from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
-from narrowbit._quantize.weight_readers import weight_reader
 
 # Exists only in memory. A folder that named it would load as garbage wherever we are not imported.
 METHOD = "narrowbit"
@@ -29,7 +30,7 @@ class Settings(QuantizationConfigMixin):
     """Carries a checkpoint's own block into `from_pretrained`, and the format to save in."""
 
     def __init__(
-        self, stored: object = None, format: str = DEFAULT_FORMAT, quant_method: Any = METHOD
+        self, stored: Any = None, format: str | None = None, quant_method: Any = METHOD
     ) -> None:
         self.quant_method = quant_method
         self.stored = stored
@@ -43,7 +44,7 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # through adapters
 
     @property
     def is_compileable(self) -> bool:
@@ -56,27 +57,46 @@ class Quantizer(HfQuantizer):
         self, model: PreTrainedModel
     ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """Runs before `save_pretrained` writes the config, so that never describes stale layers."""
+        layers, state = quantized_layers(model), model.state_dict()
+        if to_files := choose_format(layers.values(), self.quantization_config.format).to_files:
+            _translate(model, state, to_files)
+        keys = [key for key in state if names.layer_path(key) in layers]
+        if names.saved_paths(model, keys) is None:
+            # Layers with scales of their own cannot be fused again; keep the model's names.
+            model._weight_conversions = []  # type: ignore[assignment]
         self.write_config(model)
         # Shards are cut in this order, which otherwise depends on how the model came to be.
-        state = model.state_dict()
         return {key: state[key] for key in sorted(state, key=dot_natural_key)}, {}
 
     def write_config(self, model: PreTrainedModel) -> None:
-        if names.saved_paths(model, quantized_layers(model)) is None:
-            # Layers with scales of their own cannot be fused again; keep the model's names.
-            model._weight_conversions = []  # type: ignore[assignment]
-        block = FORMATS[self.quantization_config.format].write(describe(model))
         take_blocks(model.config)
-        model.config.quantization_config = block
+        format = choose_format(quantized_layers(model).values(), self.quantization_config.format)
+        model.config.quantization_config = format.write(describe(model))
+
+    def update_weight_conversions(self, rules: list[WeightTransform]) -> list[WeightTransform]:
+        """Our renamings come before the model's own, and our converters after."""
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        return [*renamings, *rules, *self._rules[len(renamings) :]]
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
-        files = options["checkpoint_files"]
+        files, block = options["checkpoint_files"], self.quantization_config.stored
         folder = Path(files[0]).parent
-        scheme_of = read_block(self.quantization_config.stored, folder / "config.json")
+        scheme_of = read_block(block, folder / "config.json")
         stored = read_headers(files)
-        _replace_layers(model, scheme_of, names.place(model, stored), folder)
-        placement = names.place(model, stored)
-        check_quantized_tensors(model, placement, common_place(files))
+        layers = replace_layers(model, scheme_of, stored, folder / "config.json")
+        conversions = Conversions()
+        if to_layer := FORMATS[block["quant_method"]].to_layer:
+            for layer, scheme in layers.items():
+                path, stored_path = layer.names
+                tensors = to_layer(layer, scheme)
+                conversions.add(path, layer.tensors, tensors)
+                for tensor in layer.tensors.values():
+                    del stored[tensor.name]
+                stored |= {f"{stored_path}.{name}": tensor for name, tensor in tensors.items()}
+        check_quantized_tensors(model, names.place(model, stored), common_place(files))
+        ignored = {*(model._keys_to_ignore_on_load_unexpected or ())}
+        model._keys_to_ignore_on_load_unexpected = ignored | conversions.dropped_patterns()
+        self._rules = conversions.rules()
         self._folder = folder
         self._kept_in_fp32 = model._get_dtype_plan(torch.get_default_dtype())  # the load dtype
         self._wanted = {key: (t.shape, t.dtype) for key, t in model.state_dict().items()}
@@ -102,10 +122,13 @@ class Quantizer(HfQuantizer):
                 tensor.data = tensor.data.to(dtype)
             if path in layers and name != "bias":
                 tensor.requires_grad_(False)
+        # Saving would run these backwards.
+        rules = model._weight_conversions
+        model._weight_conversions = [rule for rule in rules if rule not in self._rules]
         mark_quantized(model)
 
 
-def mark_quantized(model: torch.nn.Module, format: str = DEFAULT_FORMAT) -> None:
+def mark_quantized(model: torch.nn.Module, format: str | None = None) -> None:
     """Makes `save_pretrained` describe the quantized layers, on each transformers model within.
 
     Without this it writes the codes under a float model's config, and they load as garbage.
@@ -115,9 +138,14 @@ def mark_quantized(model: torch.nn.Module, format: str = DEFAULT_FORMAT) -> None
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and quantized_layers(module):
             module.hf_quantizer = quantizer  # type: ignore[assignment]
+            # Under this flag, which only it reads, PEFT's prepare_model_for_kbit_training turns
+            # checkpointing on and leaves 16-bit tensors alone, as our fastest kernels need.
+            module.hqq_quantized = True  # type: ignore[assignment]
             # An inner model's config is the outer one's, or a part of it.
             if module not in described:
-                quantizer.write_config(module)
+                # Schemes that no format holds together still run. Saving them raises.
+                with contextlib.suppress(CheckpointError):
+                    quantizer.write_config(module)
                 described.update(module.modules())
 
 
@@ -129,46 +157,12 @@ def take_blocks(config: PreTrainedConfig) -> list[object]:
     return inner if own is None else [own, *inner]
 
 
-def _replace_layers(
-    model: PreTrainedModel, scheme_of: SchemeLookup, placement: names.Placement, folder: Path
-) -> None:
-    for path, module in list(model.named_modules()):
-        if not is_float_linear(module):
-            continue
-        weight = placement.direct.get(f"{path}.weight")
-        paths = (path, weight.name.removesuffix(".weight")) if weight else (path,)
-        scheme = scheme_of(Layer(paths, tuple(cls.__name__ for cls in type(module).__mro__)))
-        if scheme is None:
-            continue
-        if obstacle := _obstacle(model, path, module):
-            raise CheckpointError(
-                f"{folder / 'config.json'} quantizes {path}, which is not supported: {obstacle}"
-            )
-        float_weight = weight_of(module)
-        layer = QuantizedLinear(
-            float_weight.shape[1],
-            float_weight.shape[0],
-            module.bias is not None,
-            scheme=scheme,
-            device="meta",
-            dtype=float_weight.dtype,
-        )
-        # An offloaded tensor stays on the meta device, where transformers would initialise it.
-        for tensor in layer.state_dict(keep_vars=True).values():
-            tensor._is_hf_initialized = True
-        model.set_submodule(path, layer)
-    if not quantized_layers(model):
-        raise CheckpointError(
-            f"{folder / 'config.json'}: quantization_config targets none of the linear layers of "
-            f"{type(model).__name__}"
-        )
-
-
-def _obstacle(model: PreTrainedModel, path: str, module: torch.nn.Module) -> str | None:
-    """Other writers quantize layers that only work because their loader decodes the weight."""
-    tied = model.all_tied_weights_keys
-    if f"{path}.weight" in (*tied, *tied.values()):
-        return "its weight is tied to another"
-    if reader := weight_reader(model, path):
-        return f"{reader} uses its weight directly"
-    return conversion_obstacle(module)
+def _translate(model: PreTrainedModel, state: dict[str, torch.Tensor], to_files: ToFiles) -> None:
+    """Codes and biases keep their names, under which transformers fetches offloaded ones."""
+    dtype = model.dtype
+    for path, layer in quantized_layers(model).items():
+        tensors = {}
+        for name in layer.state_dict().keys() - {layer._storage.codes, "bias"}:
+            tensor = state.pop(key := f"{path}.{name}")
+            tensors[name] = load_offloaded_parameter(model, key).cpu() if tensor.is_meta else tensor
+        state |= {f"{path}.{name}": t for name, t in to_files(layer, tensors, dtype).items()}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
 from narrowbit._checkpoint.folder import staged_folder
-from narrowbit._checkpoint.formats import DEFAULT_FORMAT, FORMATS
+from narrowbit._checkpoint.formats import choose_format
 from narrowbit._checkpoint.layout import describe, quantized_layers, split_fused_projections
 from narrowbit._checkpoint.quantizer import mark_quantized
 
@@ -26,7 +26,9 @@ def save(
     format: str | None = None,
     force: bool = False,
 ) -> None:
-    """Writes a quantized transformers model to `folder`, by default as compressed-tensors.
+    """Writes a quantized transformers model to `folder`.
+
+    The default `format` is "bitsandbytes" for nf4 and fp4, and otherwise "compressed-tensors".
 
     The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
     but never another kind of folder, nor the one that the model was loaded from.
@@ -43,10 +45,8 @@ def save_with(
     force: bool = False,
 ) -> None:
     """`save`, with more files (a tokenizer's, say) added before the folder appears."""
-    format = DEFAULT_FORMAT if format is None else format
-    if format not in FORMATS:
-        raise ValueError(f"save: format is {format!r}, but must be one of {', '.join(FORMATS)}")
     model = _saveable(model)
+    choose_format(quantized_layers(model).values(), format)  # refuse before anything is written
     with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
         mark_quantized(model, format)
         if split := split_fused_projections(describe(model)):

@@ -10,22 +10,29 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from narrowbit._checkpoint.description import SCALE_NAMES, CheckpointError
-from narrowbit._checkpoint.files import StoredTensor
+from narrowbit._checkpoint.description import CheckpointError
+from narrowbit._checkpoint.files import DTYPES, StoredTensor
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.names import Placement
+from narrowbit._checkpoint.names import Placement, layer_path
+from narrowbit._nn import QuantizedLinear
 
 _FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
-_CODE_DTYPES = {torch.int8: "I8", torch.float8_e4m3fn: "F8_E4M3"}
+# What a tensor of each dtype may be stored as, unless it is an ordinary float.
+_EXACT_DTYPES: dict[torch.dtype, tuple[str, ...]] = {
+    dtype: (name,) for name, dtype in DTYPES.items() if name not in _FLOAT_DTYPES
+}
+_EXACT_DTYPES[torch.int64] = ("I64", "I32")
 _QUANTIZATION_NAME = re.compile(
-    r"(^|\.)((weight|input|output|[qkv])_(global_)?(scale|zero_point)\w*|weight_(packed|g_idx))$"
+    r"(^|\.)((weight|input|output|[qkv])_(global_)?(scale|zero_point)\w*|weight_(packed|g_idx)"
+    r"|weight\.(\w*absmax|\w*quant_map|quant_state\..*))$"
 )
 
 
 def check_float_tensors(stored: Iterable[StoredTensor]) -> None:
     """transformers would take the codes of a checkpoint that lost its block for float weights."""
     for tensor in stored:
-        if tensor.name.endswith(".weight") and tensor.dtype not in _FLOAT_DTYPES:
+        is_codes = tensor.name.endswith((".weight", ".weight_packed"))
+        if (is_codes and tensor.dtype not in _FLOAT_DTYPES) or ".quant_state." in tensor.name:
             raise tensor.error(
                 f"is {tensor.dtype}, but config.json has no quantization_config to decode it with"
             )
@@ -41,7 +48,7 @@ def check_quantized_tensors(model: PreTrainedModel, placement: Placement, where:
             )
     wanted = model.state_dict()
     for path, layer in layers.items():
-        weight = placement.direct.get(f"{path}.weight")
+        weight = placement.direct.get(f"{path}.{layer._storage.codes}")
         for name in layer.state_dict():
             if f"{path}.{name}" not in placement.direct:
                 raise CheckpointError(
@@ -49,15 +56,15 @@ def check_quantized_tensors(model: PreTrainedModel, placement: Placement, where:
                     f"config.json makes that layer {layer.scheme.name}"
                 )
     for key, tensor in placement.unused.items():
-        _check_unused(model, key, tensor, in_quantized_layer=key.rpartition(".")[0] in layers)
+        _check_unused(model, key, tensor, in_quantized_layer=layer_path(key) in layers)
     for key, tensor in placement.direct.items():
-        _check_header(tensor, wanted[key])
+        _check_header(tensor, wanted[key], in_quantized_layer=layer_path(key) in layers)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, tensor in placement.direct.items():
         path, _, name = key.rpartition(".")
-        if path in layers and name in SCALE_NAMES:
-            _check_scale(tensor, may_be_zero=name == "weight_scale")
-        elif path in layers or key in parameters:  # a buffer may be a mask that holds infinities
+        if path in layers:
+            _check_values(layers[path], name, tensor)
+        elif key in parameters:  # a buffer may be a mask that holds infinities
             _check_finite(tensor)
     for tensor in placement.reshaped:
         _check_finite(tensor)
@@ -75,15 +82,26 @@ def _check_unused(
         raise tensor.error("is stray: under the scheme in config.json, no layer takes it")
 
 
-def _check_header(tensor: StoredTensor, wanted: torch.Tensor) -> None:
-    if wanted.dtype in _CODE_DTYPES or wanted.is_floating_point():
-        dtypes = (_CODE_DTYPES[wanted.dtype],) if wanted.dtype in _CODE_DTYPES else _FLOAT_DTYPES
+def _check_header(tensor: StoredTensor, wanted: torch.Tensor, in_quantized_layer: bool) -> None:
+    if in_quantized_layer or wanted.is_floating_point():
+        dtypes = _EXACT_DTYPES.get(wanted.dtype, _FLOAT_DTYPES)
         if tensor.dtype not in dtypes:
             raise tensor.error(f"is {tensor.dtype}, but config.json needs {' or '.join(dtypes)}")
     if tensor.shape != wanted.shape:
         raise tensor.error(
             f"has shape {list(tensor.shape)}, but config.json needs {list(wanted.shape)}"
         )
+
+
+def _check_values(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
+    # Some of int4's producers give a scale the sign of its group's largest weight.
+    if name.endswith("_scale") and layer.scheme.packing != "int4":
+        _check_scale(tensor, may_be_zero=name != "input_scale")
+    elif name in layer._storage.constants("meta"):
+        if fault := layer._storage.wrong_constant(name, tensor.read()):
+            raise tensor.error(f"{fault} for scheme {layer.scheme.name}")
+    else:
+        _check_finite(tensor)
 
 
 def _check_scale(tensor: StoredTensor, may_be_zero: bool) -> None:

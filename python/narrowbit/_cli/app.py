@@ -21,7 +21,7 @@ _UsageError: Any = typer.BadParameter.__base__
 _log = logging.getLogger("narrowbit")
 
 app = typer.Typer(
-    help="Quantize models to 8 bits and run them fast.",
+    help="Quantize models to 8 or 4 bits and run them fast.",
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

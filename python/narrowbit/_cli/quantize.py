@@ -15,7 +15,8 @@ def quantize(
         str,
         typer.Option(
             metavar="S",
-            help="int8, fp8, int8-static, fp8-static, fp8-block, int8-weight or fp8-weight.",
+            help="int8, fp8, int8-static, fp8-static, fp8-block, int8-weight, fp8-weight, "
+            "nf4, fp4 or int4.",
         ),
     ],
     output: Annotated[

@@ -3,9 +3,11 @@
 import sys
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from narrowbit._nn.schemes import Scheme
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 
@@ -16,7 +18,8 @@ def _base_class(module: object) -> type[nn.Module] | None:
 
 
 def is_float_linear(module: object) -> bool:
-    return _base_class(module) is not None
+    is_quantized = isinstance(getattr(module, "scheme", None), Scheme)
+    return _base_class(module) is not None and not is_quantized
 
 
 def weight_of(layer: nn.Module) -> Tensor:
@@ -32,6 +35,11 @@ def dense_weight_of(layer: nn.Module) -> Tensor:
 
 def bias_of(layer: nn.Module) -> Tensor | None:
     return None if layer.bias is None else cast(Tensor, layer.bias).detach()
+
+
+def is_finite(weight: Tensor) -> bool:
+    """Allocates nothing of the weight's size."""
+    return weight.numel() == 0 or bool(torch.stack(weight.aminmax()).isfinite().all())
 
 
 def conversion_obstacle(layer: nn.Module) -> str | None:

@@ -1,34 +1,35 @@
 """The layer that runs every scheme."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from narrowbit import ops
 from narrowbit._nn.float_layers import (
     bias_of,
     conversion_obstacle,
     dense_weight_of,
+    is_finite,
     is_float_linear,
 )
-from narrowbit._nn.schemes import Scheme, get_scheme
-from narrowbit.ops import linear
+from narrowbit._nn.schemes import GROUP_SIZES, Scheme, get_scheme
+from narrowbit._nn.storage import storage_for
 from narrowbit.ops._arguments import FLOAT_DTYPES, choice
 
 
-class QuantizedLinear(nn.Module):
-    """A linear layer with an 8-bit weight, whose state dict is that of compressed-tensors.
+class QuantizedLinear(nn.Linear):
+    """A linear layer with an 8-bit or 4-bit weight, in the bytes that its checkpoint holds.
 
-    `dtype` is the bias's. The output has the input's dtype. A new layer holds zeros: fill it with
-    `load_state_dict`, or use `from_float`.
+    `dtype` is that of the bias and of int4's scales. The output has the input's dtype. A new layer
+    holds zeros: fill it with `load_state_dict`, or use `from_float`.
+
+    It derives from `nn.Linear` because that is how PEFT and others find linear layers.
     """
 
-    weight: nn.Parameter
     weight_scale: nn.Parameter
     input_scale: nn.Parameter | None
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class QuantizedLinear(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a float weight
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 0:
                 raise ValueError(
@@ -48,22 +49,28 @@ class QuantizedLinear(nn.Module):
                 )
         if dtype is not None:
             choice("QuantizedLinear", "dtype", dtype, FLOAT_DTYPES)
+        scheme = get_scheme(scheme)
+        if (fitted := scheme.fitted(in_features)) is None:
+            raise ValueError(
+                f"QuantizedLinear: `in_features` is {in_features}, "
+                f"but scheme {scheme.name} needs a multiple of {GROUP_SIZES[0]}"
+            )
         self.in_features = in_features
         self.out_features = out_features
-        self.scheme = get_scheme(scheme)
-
-        def ones(*shape: int) -> nn.Parameter:
-            return _frozen(torch.ones(shape, dtype=torch.float32, device=device))
+        self.scheme = fitted
+        self._storage = storage_for(fitted, out_features, in_features)
 
         # The bias comes first, as a model's dtype is read from its first float parameter.
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
-        # Offloading and sharding move parameters and leave buffers behind.
-        shape = (out_features, in_features)
-        self.weight = _frozen(torch.zeros(shape, dtype=self.scheme.dtype, device=device))
-        self.weight_scale = ones(*self.scheme.scale_shape(*shape))
-        is_static = self.scheme.activations == "static"
-        self.register_parameter("input_scale", ones(1) if is_static else None)
+        self._hold(self._storage.zeros(dtype, device))
+        one = torch.ones(1, dtype=torch.float32, device=device)
+        self._hold({"input_scale": one if fitted.activations == "static" else None})
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The codes, under whichever name the state dict has them."""
+        return cast(Tensor, self.__getattr__(self._storage.codes))
 
     @classmethod
     def from_float(
@@ -93,10 +100,9 @@ class QuantizedLinear(nn.Module):
     ) -> Self:
         layer = cls(weight.shape[1], weight.shape[0], False, scheme=scheme, device="meta")
         layer.input_scale = _checked_input_scale(input_scale, layer.scheme, weight.device)
-        codes, scales = ops.quantize_weight(weight, layer.scheme.dtype, layer.scheme.granularity)
-        if not scales.is_meta and not scales.isfinite().all():
+        if not weight.is_meta and not is_finite(weight):
             raise ValueError("from_float: `module.weight` holds inf or NaN, but needs to be finite")
-        layer.weight, layer.weight_scale = _frozen(codes), _frozen(scales)
+        layer._hold(layer._storage.quantize(weight, weight.dtype))
         layer.bias = None if bias is None else nn.Parameter(bias.clone())
         return layer
 
@@ -105,17 +111,21 @@ class QuantizedLinear(nn.Module):
             self.bias.requires_grad_(bool(module.bias.requires_grad))
         return self.train(module.training)
 
+    def _hold(self, tensors: dict[str, Tensor | None]) -> None:
+        # Offloading and sharding move parameters and leave buffers behind.
+        for name, tensor in tensors.items():
+            self.register_parameter(name, None if tensor is None else _frozen(tensor))
+
     def forward(self, input: Tensor) -> Tensor:
-        # Attribute access would go through Module.__getattr__ four times.
-        tensors: dict[str, Any] = self._parameters
-        return linear(
-            input,
-            tensors["weight"],
-            tensors["weight_scale"],
-            tensors["bias"],
-            activations=self.scheme.activations,
-            input_scale=tensors["input_scale"],
-        )
+        # Attribute access would go through Module.__getattr__ for each tensor.
+        return self._storage.linear(input, self._parameters)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The [out_features, in_features] weight that the codes stand for, as a new tensor."""
+        return self._storage.dequantize(self._parameters, dtype)
+
+    def reset_parameters(self) -> None:
+        raise TypeError("QuantizedLinear cannot be initialized at random; quantize a float layer")
 
     def extra_repr(self) -> str:
         return (
@@ -126,16 +136,17 @@ class QuantizedLinear(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Holds the codes as bytes, since `pickle` cannot restore an FP8 tensor."""
         state: dict[str, Any] = super().__getstate__()
-        state["_parameters"] = {**self._parameters, "weight": self.weight.view(torch.uint8)}
+        codes = self.weight.view(torch.uint8)
+        state["_parameters"] = {**self._parameters, self._storage.codes: codes}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.weight = _frozen(self.weight.view(self.scheme.dtype))
+        self._hold({self._storage.codes: self.weight.view(self.scheme.dtype)})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets codes and scales follow a move, but not a cast."""
-        exact = (self.weight, self.weight_scale, self.input_scale)
+        exact = [tensor for name, tensor in self._parameters.items() if name != "bias"]
 
         def keeping_bits(tensor: Tensor) -> Tensor:
             if any(tensor is kept for kept in exact):
@@ -158,30 +169,41 @@ class QuantizedLinear(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Loads nothing unless every tensor fits: new codes under old scales would be garbage."""
-        faults = []
-        for name, own in self.named_parameters(recurse=False):
-            given = state_dict.get(prefix + name)
-            if not isinstance(given, Tensor):
-                continue
-            if name.endswith("_scale") and given.dtype in FLOAT_DTYPES:
-                given = state_dict[prefix + name] = given.float().reshape(given.shape or (1,))
-            if name != "bias" and given.dtype != own.dtype:
-                faults.append(f"`{prefix}{name}` is {given.dtype}, but needs to be {own.dtype}")
-            elif given.shape != own.shape:
-                faults.append(
-                    f"`{prefix}{name}` has shape {list(given.shape)}, but needs {list(own.shape)}"
-                )
-        error_msgs.extend(f"{fault} for scheme {self.scheme.name}" for fault in faults)
-        if not faults:
-            super()._load_from_state_dict(
-                state_dict,
-                prefix,
-                local_metadata,
-                strict,
-                missing_keys,
-                unexpected_keys,
-                error_msgs,
-            )
+        given = {
+            name: tensor
+            for name, _ in self.named_parameters(recurse=False)
+            if isinstance(tensor := state_dict.get(prefix + name), Tensor)
+        }
+        for name, tensor in given.items():
+            if self._is_float_scale(name) and tensor.dtype in FLOAT_DTYPES:
+                dtype = torch.float32 if self._storage.scales_are_fp32 else tensor.dtype
+                given[name] = tensor.to(dtype).reshape(tensor.shape or (1,))
+        faults = [
+            f"`{prefix}{name}` {fault} for scheme {self.scheme.name}"
+            for name, tensor in given.items()
+            if (fault := self._misfit(name, tensor))
+        ]
+        error_msgs.extend(faults)
+        if faults:
+            return
+        if "weight_scale" in given:  # copying would round int4's scales to the old ones' dtype
+            self.weight_scale.data = self.weight_scale.data.to(given["weight_scale"].dtype)
+        state_dict.update({prefix + name: tensor for name, tensor in given.items()})
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _is_float_scale(self, name: str) -> bool:
+        return name.endswith("_scale") and self.get_parameter(name).is_floating_point()
+
+    def _misfit(self, name: str, given: Tensor) -> str | None:
+        own = self.get_parameter(name)
+        takes_any_float = self._is_float_scale(name) and given.dtype in FLOAT_DTYPES
+        if name != "bias" and not takes_any_float and given.dtype != own.dtype:
+            return f"is {given.dtype}, but needs to be {own.dtype}"
+        if given.shape != own.shape:
+            return f"has shape {list(given.shape)}, but needs {list(own.shape)}"
+        return self._storage.wrong_constant(name, given)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -1,14 +1,19 @@
 """The one description of a quantized weight, and the table of named schemes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
 
-from narrowbit.ops._arguments import BLOCK_SIZE, CODE_DTYPES, ceil_div, choice
+from narrowbit.ops._arguments import CODE_DTYPES, choice
 from narrowbit.ops._matmul import Activations
 
-Granularity = Literal["tensor", "channel", "block"]
+Granularity = Literal["tensor", "channel", "block", "group"]
+Packing = Literal["nf4", "fp4", "int4"]
+
+GROUP_SIZES = tuple(2**exponent for exponent in range(5, 13))
+NESTED_BLOCK_SIZE = 256  # how many nested scales share a scale of their own
+_PACKED_DTYPES = {"nf4": torch.uint8, "fp4": torch.uint8, "int4": torch.int32}
 
 
 @dataclass(frozen=True)
@@ -16,23 +21,46 @@ class Scheme:
     """A weight's element format, what shares one scale, and what happens to the layer's input."""
 
     name: str
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the tensor that holds the codes
     granularity: Granularity
     activations: Activations
+    packing: Packing | None = None  # the format of 4-bit codes, several of which share an element
+    group_size: int = 0  # how many consecutive weights share a scale; int4's groups divide a row
+    nested: bool = False  # whether the scales are quantized too
+    symmetric: bool = True  # otherwise each group has a zero point
 
     def __post_init__(self) -> None:
-        choice("Scheme", "dtype", self.dtype, CODE_DTYPES)
-        choice("Scheme", "granularity", self.granularity, get_args(Granularity))
-        choice("Scheme", "activations", self.activations, get_args(Activations))
+        choice("Scheme", "packing", self.packing, (None, *get_args(Packing)))
+        choices: dict[str, tuple[object, ...]] = {
+            "dtype": CODE_DTYPES,
+            "granularity": ("tensor", "channel", "block"),
+            "activations": get_args(Activations),
+            "group_size": (0,),
+            "nested": (False,),
+            "symmetric": (True,),
+        }
+        if self.packing is not None:
+            choices |= {
+                "dtype": (_PACKED_DTYPES[self.packing],),
+                "granularity": ("group",),
+                "activations": ("float",),
+                "group_size": GROUP_SIZES,
+                "symmetric" if self.packing == "int4" else "nested": (False, True),
+            }
+        for field, allowed in choices.items():
+            choice("Scheme", field, getattr(self, field), allowed)
 
     @property
     def max_code(self) -> float:
+        """The largest code of an 8-bit scheme."""
         return 127.0 if self.dtype == torch.int8 else torch.finfo(self.dtype).max
 
-    def scale_shape(self, out_features: int, in_features: int) -> tuple[int, ...]:
-        if self.granularity == "block":
-            return ceil_div(out_features, BLOCK_SIZE), ceil_div(in_features, BLOCK_SIZE)
-        return (out_features, 1) if self.granularity == "channel" else (1,)
+    def fitted(self, in_features: int) -> "Scheme | None":
+        """This scheme, with smaller groups if rows this long need them. None if none will do."""
+        if self.packing != "int4" or in_features % self.group_size == 0:
+            return self
+        sizes = [size for size in GROUP_SIZES if in_features % size == 0]
+        return four_bit_scheme("int4", max(sizes), symmetric=self.symmetric) if sizes else None
 
 
 SCHEMES = {
@@ -45,6 +73,9 @@ SCHEMES = {
         Scheme("fp8-block", torch.float8_e4m3fn, "block", "group"),
         Scheme("int8-weight", torch.int8, "channel", "float"),
         Scheme("fp8-weight", torch.float8_e4m3fn, "channel", "float"),
+        Scheme("nf4", torch.uint8, "group", "float", "nf4", 64, nested=True),
+        Scheme("fp4", torch.uint8, "group", "float", "fp4", 64, nested=True),
+        Scheme("int4", torch.int32, "group", "float", "int4", 128),
     )
 }
 
@@ -56,3 +87,20 @@ def get_scheme(scheme: str | Scheme) -> Scheme:
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise ValueError(f"`scheme` is {scheme!r}, but needs to be one of {', '.join(SCHEMES)}")
     return SCHEMES[scheme]
+
+
+def four_bit_scheme(
+    packing: Packing, group_size: int, *, nested: bool = False, symmetric: bool = True
+) -> Scheme:
+    """A variant of the scheme named `packing`, whose name says how it differs."""
+    named = SCHEMES[packing]
+    differences = {
+        f"{'groups' if packing == 'int4' else 'blocks'} of {group_size}": (
+            group_size != named.group_size
+        ),
+        "fp32 scales": nested != named.nested,
+        "zero points": symmetric != named.symmetric,
+    }
+    details = ", ".join(text for text, differs in differences.items() if differs)
+    name = f"{packing} ({details})" if details else packing
+    return replace(named, name=name, group_size=group_size, nested=nested, symmetric=symmetric)

@@ -120,17 +120,20 @@ def _report(
     recipe: Recipe,
     built: dict[str, QuantizedLinear],
 ) -> Report:
-    weight_only = [name for name, layer in built.items() if layer.scheme != scheme]
+    weight_only = [
+        name for name, layer in built.items() if layer.scheme.activations != scheme.activations
+    ]
+    sizes = {name: layer.in_features * layer.out_features for name, layer in built.items()}
     sized = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
     return Report(
         scheme=scheme.name,
         quantized={name: layer.scheme.name for name, layer in built.items()},
-        quantized_weights=sum(layer.weight.numel() for layer in built.values()),
+        quantized_weights=sum(sizes.values()),
         total_weights=sum(tensor.numel() for tensor in sized),
         kept_float=selection.kept_float,
         calibration_inputs=recipe.inputs,
         weight_only=weight_only,
-        weight_only_weights=sum(built[name].weight.numel() for name in weight_only),
+        weight_only_weights=sum(sizes[name] for name in weight_only),
         smoothed={name: own.alpha for name, own in recipe.layers.items() if own.alpha is not None},
         unreached=recipe.unreached,
     )

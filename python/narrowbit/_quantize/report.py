@@ -25,6 +25,11 @@ class Report:
         """A few lines for a person to read."""
         share = self.quantized_weights / self.total_weights
         lines = [f"Quantized {_count(self.quantized)} to {self.scheme}: {share:.1%} of the weights"]
+        lines += [
+            f"Fitted {_count(names)} to {scheme}: {abridged(names)}"
+            for scheme, names in by_reason(self.quantized).items()
+            if scheme != self.scheme and names[0] not in self.weight_only
+        ]
         lines += self.float_lines().values()
         if self.calibration_inputs:
             lines.append(

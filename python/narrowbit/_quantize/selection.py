@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from narrowbit._nn import Scheme
-from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
+from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
+from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
 from narrowbit._quantize.weight_readers import dtype_donors, weight_reader
 
@@ -149,6 +150,8 @@ def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme)
     weight = weight_of(layer)
     if weight.numel() == 0:
         return "its weight is empty"
+    if scheme.fitted(weight.shape[1]) is None:
+        return f"{scheme.name} needs a multiple of {GROUP_SIZES[0]} inputs"
     is_integer = scheme.dtype == torch.int8 and scheme.activations != "float"
     if is_integer and weight.shape[1] > _MAX_INT8_DEPTH:
         return f"an int32 sum of more than {_MAX_INT8_DEPTH} products could overflow"
@@ -163,7 +166,7 @@ def _check_weight(name: str, layer: nn.Module) -> None:
             f"quantize: the weight of `{name}` is on device {weight.device}{offloaded}, "
             "but needs to be on a CPU or a CUDA device; load it there or name it in `skip`"
         )
-    if not torch.stack(weight.aminmax()).isfinite().all():
+    if not is_finite(weight):
         raise ValueError(
             f"quantize: the weight of `{name}` holds inf or NaN, but needs to be finite"
         )

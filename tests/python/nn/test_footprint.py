@@ -36,3 +36,11 @@ def test_llama_8b_shrinks_by_more_than_1_75(scheme):
             layer = QuantizedLinear.from_float(module, scheme, input_scale=input_scale)
             blocks.set_submodule(name, layer)
     assert before / footprint(model) > 1.75
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "fp4", "int4"])
+@pytest.mark.parametrize("shape", [(4096, 14336), (576, 192)], ids=["llama-8b", "smollm2"])
+def test_four_bits_take_at_most_4_3_with_everything_counted(scheme, shape):
+    source = torch.nn.Linear(*shape, bias=False, device="meta", dtype=torch.bfloat16)
+    layer = QuantizedLinear.from_float(source, scheme)
+    assert 4 < 8 * footprint(layer) / source.weight.numel() <= 4.3

@@ -13,7 +13,7 @@ from narrowbit import QuantizedLinear
 from narrowbit._nn import SCHEMES
 from narrowbit._quantize import quantize_with_report
 from narrowbit._quantize.report import abridged
-from tiny_models import relative_error, tiny_model, token_ids
+from tiny_models import error_limit, relative_error, tiny_model, token_ids
 
 
 def two_layers():
@@ -31,7 +31,9 @@ def test_every_scheme_converts_every_projection(scheme, architecture, device):
     layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
     assert len(layers) == {"llama": 14, "gpt2": 8}[architecture]
     assert {layer.weight.dtype for layer in layers} == {SCHEMES[scheme].dtype}
-    assert 0 < relative_error(model(ids).logits, expected) < (0.03 if "int8" in scheme else 0.08)
+    assert (
+        0 < relative_error(model(ids).logits, expected) < error_limit(scheme, int8=0.03, fp8=0.08)
+    )
 
 
 def test_a_cast_model_keeps_its_float_dtype_and_generates(device):
@@ -52,10 +54,11 @@ def test_the_dtype_survives_a_leading_linear_layer(bias):
     assert isinstance(model[0], QuantizedLinear) == bias
 
 
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
 @torch.no_grad()
-def test_a_whole_model_compiles_to_one_graph(device):
+def test_a_whole_model_compiles_to_one_graph(scheme, device):
     torch.compiler.reset()
-    model = narrowbit.quantize(tiny_model(num_hidden_layers=1).to(device), "int8")
+    model = narrowbit.quantize(tiny_model(num_hidden_layers=1).to(device), scheme)
     ids = token_ids(device=device)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(ids).logits, model(ids).logits, atol=0.01, rtol=0)
@@ -103,6 +106,21 @@ def test_the_report_is_logged_and_is_json(caplog):
     ]
 
 
+def test_int4_fits_its_groups_to_each_layer_and_reports_where_it_cannot(caplog):
+    sizes = [256, 576, 96, 48, 8]
+    model = nn.Sequential(*map(nn.Linear, sizes, sizes[1:]))
+    with caplog.at_level(logging.INFO, "narrowbit"):
+        narrowbit.quantize(model, "int4")
+    assert [layer.weight_scale.shape[1] for layer in model[:3]] == [256 / 128, 576 / 64, 96 / 32]
+    assert type(model[3]) is nn.Linear
+    assert [(record.levelname, record.message) for record in caplog.records] == [
+        ("INFO", "Quantized 3 layers to int4: 99.5% of the weights"),
+        ("INFO", "Fitted 1 layer to int4 (groups of 64): 1"),
+        ("INFO", "Fitted 1 layer to int4 (groups of 32): 2"),
+        ("WARNING", "Kept 1 layer float (int4 needs a multiple of 32 inputs): 3"),
+    ]
+
+
 def test_names_are_abridged():
     names = [*(f"h.{index}.up" for index in range(4)), "h.1.down", "h.7.down", "h.2.q", "head"]
     assert abridged(names) == "h.{0..3}.up, h.{1,7}.down, h.2.q, head"
@@ -140,6 +158,8 @@ def test_an_interrupt_leaves_the_float_model(stage, monkeypatch):
         ("int9", {}, ValueError, "`scheme` is 'int9'"),
         ("fp8-static", {}, ValueError, "`calibration` is None"),
         ("int8-weight", {"calibration": [torch.ones(1, 16)]}, ValueError, "needs to be None"),
+        ("nf4", {"calibration": "self"}, ValueError, "needs to be None"),
+        ("int4", {}, ValueError, "all of them stay float.*needs a multiple of 32 inputs"),
         ("int8", {"skip": "0"}, TypeError, "`skip` is '0', but needs to be a list"),
         ("int8", {"skip": ["0", "head"]}, ValueError, "'head', which matches no module"),
         ("int8", {"skip": ["*"]}, ValueError, "all of them stay float"),

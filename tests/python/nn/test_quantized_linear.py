@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from narrowbit import QuantizedLinear, ops
+from narrowbit import QuantizedLinear
 from narrowbit._nn import SCHEMES, Scheme
-from tiny_models import relative_error
+from tiny_models import error_limit, relative_error
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 
 
 def quantized(scheme, device="cpu", *, source=None, dtype=torch.float32):
-    source = source or nn.Linear(200, 136, device=device, dtype=dtype)
+    source = source or nn.Linear(224, 136, device=device, dtype=dtype)
     description = SCHEMES[scheme]
     input_scale = 4.5 / description.max_code if description.activations == "static" else None
     return QuantizedLinear.from_float(source, scheme, input_scale=input_scale)
@@ -28,11 +28,25 @@ def stored_bits(layer):
 @every_scheme
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_output_is_close_to_the_float_layers(scheme, dtype, device):
-    source = nn.Linear(200, 136, device=device, dtype=dtype)
-    input = torch.randn(3, 5, 200, device=device, dtype=dtype)
+    source = nn.Linear(224, 136, device=device, dtype=dtype)
+    input = torch.randn(3, 5, 224, device=device, dtype=dtype)
     output = quantized(scheme, source=source)(input)
     assert (output.dtype, output.shape) == (dtype, (3, 5, 136))
-    assert 0 < relative_error(output, source(input)) < (0.02 if "int8" in scheme else 0.05)
+    assert 0 < relative_error(output, source(input)) < error_limit(scheme, int8=0.02, fp8=0.05)
+
+
+@every_scheme
+def test_dequantize_gives_the_weight_back(scheme, device):
+    source = nn.Linear(224, 136, device=device)
+    weight = quantized(scheme, source=source).dequantize(torch.float16)
+    assert weight.dtype == torch.float16
+    assert relative_error(weight, source.weight) < error_limit(scheme, int8=0.01, fp8=0.04)
+
+
+@every_scheme
+def test_a_new_layer_holds_zeros(scheme, device):
+    layer = QuantizedLinear(224, 136, scheme=scheme, device=device)
+    assert not layer(torch.randn(3, 224, device=device)).any()
 
 
 def test_conv1d_is_transposed(device):
@@ -63,9 +77,9 @@ def test_a_misaligned_weight_is_taken():
     ],
 )
 def test_state_dict_is_that_of_compressed_tensors(scheme, scales):
-    layer = QuantizedLinear(200, 136, scheme=scheme, device="meta", dtype=torch.bfloat16)
+    layer = QuantizedLinear(224, 136, scheme=scheme, device="meta", dtype=torch.bfloat16)
     assert {name: (t.dtype, t.shape) for name, t in layer.state_dict().items()} == {
-        "weight": (layer.scheme.dtype, (136, 200)),
+        "weight": (layer.scheme.dtype, (136, 224)),
         "bias": (torch.bfloat16, (136,)),
         **{name: (torch.float32, shape) for name, shape in scales.items()},
     }
@@ -74,13 +88,13 @@ def test_state_dict_is_that_of_compressed_tensors(scheme, scales):
 @every_scheme
 def test_zero_rows_give_the_bias_and_no_rows_give_none(scheme, device):
     layer = quantized(scheme, device, dtype=torch.bfloat16)
-    input = torch.randn(4, 200, device=device, dtype=torch.bfloat16)
+    input = torch.randn(4, 224, device=device, dtype=torch.bfloat16)
     input[2] = 0
     assert torch.equal(layer(input)[2], layer.bias)
     assert layer(input[:0]).shape == (0, 136)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "fp8-static"])
+@pytest.mark.parametrize("scheme", ["int8", "fp8-static", "nf4", "int4"])
 @pytest.mark.parametrize(
     ("cast", "dtype"),
     [
@@ -98,15 +112,16 @@ def test_casts_touch_only_the_bias(scheme, cast, dtype, device):
     assert layer.bias.dtype == dtype
 
 
-def test_a_move_with_a_cast_moves_everything(device):
-    layer = quantized("fp8-static")
+@pytest.mark.parametrize("scheme", ["fp8-static", "nf4", "int4"])
+def test_a_move_with_a_cast_moves_everything(scheme, device):
+    layer = quantized(scheme)
     before = stored_bits(layer)
     layer.to(device, torch.float16)
     assert stored_bits(layer) == before
     assert {tensor.device.type for tensor in layer.parameters()} == {device}
     layer.to("meta", torch.bfloat16)
     assert all(tensor.is_meta for tensor in layer.parameters())
-    assert layer.weight.dtype == torch.float8_e4m3fn
+    assert layer.weight.dtype == SCHEMES[scheme].dtype
 
 
 @every_scheme
@@ -114,9 +129,9 @@ def test_copies_and_loaded_layers_give_the_same_output(scheme, device):
     layer = quantized(scheme, device)
     loaded = quantized(scheme, device)
     loaded.load_state_dict(layer.state_dict())
-    assigned = QuantizedLinear(200, 136, scheme=scheme, device="meta")
+    assigned = QuantizedLinear(224, 136, scheme=scheme, device="meta")
     assigned.load_state_dict(layer.state_dict(), assign=True)
-    input = torch.randn(3, 200, device=device)
+    input = torch.randn(3, 224, device=device)
     for other in (loaded, assigned, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(other(input), layer(input))
 
@@ -124,8 +139,8 @@ def test_copies_and_loaded_layers_give_the_same_output(scheme, device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"weight": torch.randn(136, 200)}, r"`weight` is torch.float32, but needs .*int8"),
-        ({"weight": torch.zeros(136, 200).to(torch.float8_e4m3fn)}, "`weight` is torch.float8"),
+        ({"weight": torch.randn(136, 224)}, r"`weight` is torch.float32, but needs .*int8"),
+        ({"weight": torch.zeros(136, 224).to(torch.float8_e4m3fn)}, "`weight` is torch.float8"),
         ({"weight_scale": torch.ones(136)}, r"`weight_scale` has shape \[136\]"),
     ],
 )
@@ -144,11 +159,11 @@ def test_assigned_scales_become_fp32():
     assert layer.weight_scale.dtype == torch.float32
 
 
-@pytest.mark.parametrize("scheme", ["int8", "fp8-static"])
+@pytest.mark.parametrize("scheme", ["int8", "fp8-static", "nf4", "int4"])
 def test_codes_and_scales_are_offloaded_together(scheme, device, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model = nn.Sequential(quantized(scheme, device))
-    input = torch.randn(3, 200, device=device)
+    input = torch.randn(3, 224, device=device)
     expected = model(input)
     in_memory = accelerate.cpu_offload(copy.deepcopy(model), torch.device(device))
     on_disk = accelerate.disk_offload(model, tmp_path, torch.device(device))
@@ -157,11 +172,17 @@ def test_codes_and_scales_are_offloaded_together(scheme, device, tmp_path):
         assert all(tensor.is_meta for tensor in offloaded.parameters())
 
 
-def test_gradients_reach_the_input_and_the_bias(device):
-    layer = quantized("int8", device)
-    input = torch.randn(3, 200, device=device, requires_grad=True)
-    layer(input).sum().backward()
-    weight = ops.dequantize(layer.weight, layer.weight_scale)
+@every_scheme
+def test_gradients_reach_the_input_and_the_bias_with_no_float_weight_kept(scheme, device):
+    layer = quantized(scheme, device)
+    input = torch.randn(3, 224, device=device, requires_grad=True)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        output = layer(input)
+    assert kept
+    assert {t.data_ptr() for t in kept} <= {t.data_ptr() for t in layer.parameters()}
+    output.sum().backward()
+    weight = layer.dequantize()
     torch.testing.assert_close(input.grad, weight.sum(0).expand(3, -1), atol=1e-3, rtol=1e-3)
     assert layer.bias.grad.eq(3).all()
 
@@ -174,7 +195,7 @@ def test_compiles_to_one_graph(scheme, grad, device):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with torch.set_grad_enabled(grad):
         for rows in (1, 7, 130):
-            input = torch.randn(rows, 200, device=device)
+            input = torch.randn(rows, 224, device=device)
             assert torch.equal(compiled(input), layer(input))
 
 
@@ -214,7 +235,12 @@ def test_from_float_refuses_what_it_cannot_stand_in_for():
         QuantizedLinear.from_float(nn.Conv1d(4, 4, 1), "int8")
     with pytest.raises(ValueError, match="float64"):
         QuantizedLinear.from_float(nn.Linear(4, 4).double(), "int8")
-    source = nn.Linear(4, 4)
-    source.weight.data[1, 2] = float("inf")
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8-block", "nf4", "int4"])
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+def test_from_float_refuses_a_weight_that_is_not_finite(scheme, value):
+    source = nn.Linear(32, 4)
+    source.weight.data[1, 2] = value
     with pytest.raises(ValueError, match="inf or NaN"):
-        QuantizedLinear.from_float(source, "fp8-block")
+        QuantizedLinear.from_float(source, scheme)

@@ -161,6 +161,6 @@ def test_a_layer_whose_dtype_is_read_through_parameters_stays_float():
     model, input = CastsToItsParameters(), torch.randn(4, 8)
     expected = model(input)
     quantize_with_report(model, "int8")
-    floats = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    floats = [name for name, layer in model.named_modules() if type(layer) is nn.Linear]
     assert floats == ["first", "mlp.0"]
     torch.testing.assert_close(model(input), expected, atol=0.01, rtol=0)

@@ -6,10 +6,8 @@ from typing import Any
 
 from narrowbit._checkpoint.compressed_tensors import spelling
 from narrowbit._checkpoint.description import CheckpointError, Layer, SchemeLookup
-from narrowbit._nn.schemes import SCHEMES, Scheme
+from narrowbit._nn.schemes import GROUP_SIZES, SCHEMES, Scheme, four_bit_scheme
 
-# Each holds one byte a weight, as [N, K].
-_PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 _GROUP_KEYS = ("targets", "format", "weights", "input_activations")
 _ELEMENT_KEYS = ("num_bits", "type", "symmetric")
 _LAYOUT_KEYS = ("strategy", "dynamic", "group_size", "block_structure")
@@ -23,6 +21,10 @@ _PRESETS = {
     "FP8": ("float", "tensor", "static"),
     "FP8_DYNAMIC": ("float", "channel", "token"),
     "FP8_BLOCK": ("float", "block", "group"),
+}
+_PACKED_PRESETS = {
+    "W4A16": SCHEMES["int4"],
+    "W4A16_ASYM": four_bit_scheme("int4", 128, symmetric=False),
 }
 
 
@@ -51,6 +53,8 @@ def read(block: dict[str, Any]) -> SchemeLookup:
         target = targeted.best_match(layer)
         if target is None or ignored.best_match(layer) is not None:
             return None
+        if ordering := layer.tensors.get("weight_g_idx"):
+            raise ordering.error("orders the columns by g_idx, which is not supported")
         group = by_target[target]
         return group.scheme if group.takes_conv1d or "Linear" in layer.classes else None
 
@@ -97,10 +101,13 @@ def _read_patterns(key: str, patterns: object) -> list[str]:
 
 def _read_group(name: str, entry: object, default_format: object) -> tuple[list[str], _Group]:
     stored_as = (entry.get("format") if isinstance(entry, dict) else None) or default_format
-    _require("format", stored_as, _PLAIN_FORMATS)
+    _require("format", stored_as, (*spelling.PLAIN_FORMATS, spelling.PACKED_FORMAT))
+    is_packed = stored_as == spelling.PACKED_FORMAT
     if not isinstance(entry, dict):
-        _require("preset", name.upper(), tuple(_PRESETS))
-        return _read_patterns("targets", entry), _Group(_scheme(*_PRESETS[name.upper()]))
+        preset = name.upper()
+        _require(f"{stored_as} preset", preset, tuple(_PACKED_PRESETS if is_packed else _PRESETS))
+        scheme = _PACKED_PRESETS[preset] if is_packed else _scheme(*_PRESETS[preset])
+        return _read_patterns("targets", entry), _Group(scheme)
 
     _refuse_other_keys("", entry, _GROUP_KEYS)
     weights = entry.get("weights")
@@ -110,30 +117,69 @@ def _read_group(name: str, entry: object, default_format: object) -> tuple[list[
         mark = weights.pop(spelling.CONV1D_KEY, None)
         if mark is not None:
             _require(f"weights.{spelling.CONV1D_KEY}", mark, (spelling.CONV1D_MARK,))
+    read_scheme = _read_packed if is_packed else _read_plain
+    group = _Group(read_scheme(weights, entry.get("input_activations")), mark is not None)
+    return _read_patterns("targets", entry.get("targets")), group
+
+
+def _read_plain(weights: object, inputs: object) -> Scheme:
     element, granularity = _read_arguments("weights", weights, spelling.WEIGHTS)
     activations = "float"
-    if (inputs := entry.get("input_activations")) is not None:
+    if inputs is not None:
         input_element, activations = _read_arguments(
             "input_activations", inputs, spelling.ACTIVATIONS
         )
         _require("input_activations.type", input_element, (element,))
-    group = _Group(_scheme(element, granularity, activations), takes_conv1d=mark is not None)
-    return _read_patterns("targets", entry.get("targets")), group
+    return _scheme(element, granularity, activations)
+
+
+def _read_packed(weights: object, inputs: object) -> Scheme:
+    role = f"{spelling.PACKED_FORMAT} weights"
+    weights = _known_arguments(role, weights)
+    _require(f"{role}.num_bits", weights.get("num_bits", 8), (4,))
+    _require(f"{role}.type", str(weights.get("type", "int")).lower(), ("int",))
+    _require(f"{role}.symmetric", symmetric := weights.get("symmetric", True), (True, False))
+    if inputs is not None:
+        raise CheckpointError(f"input_activations with {role} are not supported")
+    if (order := weights.get("actorder")) and str(order).lower() not in ("weight", "static"):
+        raise CheckpointError(
+            f"{role}.actorder {order!r} orders the columns by g_idx, which is not supported"
+        )
+    layout = _layout(weights)
+    _require(f"{role}.strategy", layout.pop("strategy"), ("group",))
+    _require(f"{role}.group_size", size := layout.pop("group_size", None), GROUP_SIZES)
+    _require(f"{role}.dynamic", layout.pop("dynamic"), (False,))
+    _refuse_other_keys(f"{role}.", layout, ())
+    return four_bit_scheme("int4", int(size), symmetric=bool(symmetric))
 
 
 def _read_arguments(
     role: str, arguments: object, spellings: dict[str, dict[str, Any]]
 ) -> tuple[str, str]:
     """Returns the element type and the key of `spellings` that the arguments spell."""
-    if not isinstance(arguments, dict):
-        raise CheckpointError(f"{role} is {arguments!r}, but must be an object")
-    _refuse_other_keys(f"{role}.", arguments, _ELEMENT_KEYS + _LAYOUT_KEYS + _PRODUCER_KEYS)
+    arguments = _known_arguments(role, arguments)
     _require(f"{role}.num_bits", arguments.get("num_bits", 8), (8,))
     element = str(arguments.get("type", "int")).lower()
     _require(f"{role}.type", element, tuple(spelling.TYPES.values()))
     if arguments.get("symmetric", True) is not True:
         raise CheckpointError(f"asymmetric {role} (symmetric: false) are not supported")
+    layout = _layout(arguments)
+    for key, known in spellings.items():
+        if layout == known:
+            return element, key
+    given = ", ".join(f"{key} {value!r}" for key, value in layout.items())
+    raise CheckpointError(f"{role} with {given} are not supported")
 
+
+def _known_arguments(role: str, arguments: object) -> dict[str, Any]:
+    if not isinstance(arguments, dict):
+        raise CheckpointError(f"{role} is {arguments!r}, but must be an object")
+    _refuse_other_keys(f"{role}.", arguments, _ELEMENT_KEYS + _LAYOUT_KEYS + _PRODUCER_KEYS)
+    return arguments
+
+
+def _layout(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What shares a scale, with the format's defaults filled in."""
     layout = {key: arguments[key] for key in _LAYOUT_KEYS if arguments.get(key) is not None}
     layout.setdefault("dynamic", False)
     if layout.get("group_size") == -1:
@@ -142,11 +188,7 @@ def _read_arguments(
     layout.setdefault("strategy", "group" if "group_size" in layout else "tensor")
     if layout.get("block_structure") == "128x128":
         layout["block_structure"] = [128, 128]
-    for key, known in spellings.items():
-        if layout == known:
-            return element, key
-    given = ", ".join(f"{key} {value!r}" for key, value in layout.items())
-    raise CheckpointError(f"{role} with {given} are not supported")
+    return layout
 
 
 def _scheme(element: str, granularity: Any, activations: Any) -> Scheme:

@@ -6,6 +6,10 @@ import torch
 
 METHOD = "compressed-tensors"
 
+# Each holds one byte a weight, as [N, K].
+PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
+PACKED_FORMAT = "pack-quantized"
+
 TYPES = {torch.int8: "int", torch.float8_e4m3fn: "float"}
 
 WEIGHTS: dict[str, dict[str, Any]] = {

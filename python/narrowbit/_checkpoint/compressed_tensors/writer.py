@@ -32,14 +32,21 @@ def write(layout: Layout) -> dict[str, Any]:
 
 
 def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, Any]:
-    element = {"num_bits": 8, "type": spelling.TYPES[scheme.dtype], "symmetric": True}
-    weights = element | spelling.WEIGHTS[scheme.granularity]
+    element: dict[str, Any]
+    if scheme.packing is None:
+        element = {"num_bits": 8, "type": spelling.TYPES[scheme.dtype], "symmetric": True}
+        weights = element | spelling.WEIGHTS[scheme.granularity]
+        stored_as = f"{element['type']}-quantized"
+    else:
+        element = {"num_bits": 4, "type": "int", "symmetric": scheme.symmetric}
+        weights = element | {"strategy": "group", "dynamic": False, "group_size": scheme.group_size}
+        stored_as = spelling.PACKED_FORMAT
     if has_conv1d:
         weights[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
     activations = spelling.ACTIVATIONS.get(scheme.activations)
     return {
         "targets": targets,
-        "format": f"{element['type']}-quantized",
+        "format": stored_as,
         "weights": weights,
         "input_activations": activations and element | activations,
         "output_activations": None,
