@@ -33,7 +33,10 @@ def tables(schemes: Sequence[Scheme]) -> Iterator[Table]:
     for scheme in schemes:
         for name, layer in layers.items():
             sizes = layer.in_features, layer.out_features
-            blocks.set_submodule(name, QuantizedLinear(*sizes, False, scheme=scheme, device="meta"))
+            quantized = QuantizedLinear(
+                *sizes, False, scheme=scheme, device="meta", dtype=model.dtype
+            )
+            blocks.set_submodule(name, quantized)
         ours = model.get_memory_footprint()
         table.rows.append(
             {"scheme": scheme.name, "GiB": ours / 2**30, "x smaller": float_bytes / ours}

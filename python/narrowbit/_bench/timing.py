@@ -22,11 +22,22 @@ def time_calls(call: Callable[[int], object], copies: int, device: torch.device)
     """Times `call(i)` for each i below `copies` in turn."""
     if device.type == "cuda":
         return _time_graph(call, copies, device)
-    call(0)
+    return time_eagerly(call, copies, device)
+
+
+def time_eagerly(call: Callable[[int], object], copies: int, device: torch.device) -> float:
+    """`time_calls` without a CUDA graph, so on a GPU it counts the launches too."""
+
+    def finish(index: int) -> None:
+        call(index)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    finish(0)
     times: list[float] = []
     while len(times) < 5 or sum(times) < _SECONDS:
         start = time.perf_counter()
-        call((len(times) + 1) % copies)
+        finish((len(times) + 1) % copies)
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)
 

@@ -16,17 +16,20 @@ if TYPE_CHECKING:
     import torch
 
     from narrowbit._bench.table import Table
+    from narrowbit._nn.schemes import Scheme
 
 _JSON_VERSION = 1
 # The list options that each family reads.
 _FAMILIES = {
     "smoothquant": ("-d", "-m", "-n"),
     "linear": ("-d", "-m", "--shape", "--scheme"),
+    "4bit": ("-d", "-m", "--shape", "--scheme"),
     "memory": ("--scheme",),
 }
 _LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SMOOTHQUANT_ROWS = (1, 8, 16, 32, 48, 64, 128, 256, 1024)
+_GPU_ROWS = {"linear": (1, 8, 16, 128, 1024, 4096), "4bit": (1, 8, 16, 32, 128, 1024, 4096)}
 
 Lists = dict[str, list[str]]
 
@@ -55,7 +58,9 @@ def bench(
     ] = None,
     dtypes: Annotated[
         list[str] | None,
-        _list_option("-d", "Input dtypes: bf16, fp16, fp32.", "bf16; fp32 for linear on a CPU"),
+        _list_option(
+            "-d", "Input dtypes: bf16, fp16, fp32.", "bf16; fp32 for linear and 4bit on a CPU"
+        ),
     ] = None,
     rows: Annotated[list[str] | None, _list_option("-m", "Row counts.", "by family")] = None,
     columns: Annotated[
@@ -64,11 +69,14 @@ def bench(
     shapes: Annotated[
         list[str] | None,
         _list_option(
-            "--shape", "Weights for linear, as NxK.", "Llama-3.1-8B's; 4096x4096 on a CPU"
+            "--shape", "Weights for linear and 4bit, as NxK.", "Llama-3.1-8B's; 4096x4096 on a CPU"
         ),
     ] = None,
     schemes: Annotated[
-        list[str] | None, _list_option("--scheme", "Schemes for linear and memory.", "int8, fp8")
+        list[str] | None,
+        _list_option(
+            "--scheme", "Schemes for linear, 4bit and memory.", "int8, fp8; nf4, int4 for 4bit"
+        ),
     ] = None,
     device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not Markdown.")] = False,
@@ -88,7 +96,8 @@ def bench(
 
     chosen = choose_device(device)
     # All families check their options before any of them runs.
-    runs = [_tables(name, lists, chosen) for name in ([family] if family else _FAMILIES)]
+    names = [family] if family else _all_families(lists)
+    runs = [_tables(name, lists, chosen) for name in names]
     machine = _describe(chosen)
     try:
         if as_json:
@@ -104,29 +113,51 @@ def bench(
         raise ValueError(f"these sizes do not fit on {chosen}; choose smaller ones") from None
 
 
+def _all_families(lists: Lists) -> list[str]:
+    """4bit sits out if a scheme was given that it cannot take."""
+    takes_schemes = all(scheme.packing for scheme in _schemes("4bit", lists))
+    return [family for family in _FAMILIES if family != "4bit" or takes_schemes]
+
+
+def _schemes(family: str, lists: Lists) -> "list[Scheme]":
+    from narrowbit._nn.schemes import get_scheme
+
+    defaults = ("nf4", "int4") if family == "4bit" else ("int8", "fp8")
+    return [get_scheme(name) for name in lists.get("--scheme", defaults)]
+
+
 def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Table]":
     import torch
 
-    from narrowbit._bench import linear, memory, smoothquant
-    from narrowbit._nn.schemes import get_scheme
+    from narrowbit._bench import four_bit, linear, memory, smoothquant
 
-    schemes = [get_scheme(name) for name in lists.get("--scheme", ("int8", "fp8"))]
+    schemes = _schemes(family, lists)
     if family == "memory":
         return memory.tables(schemes)
     on_cpu = device.type == "cpu"
-    names = lists.get("-d", ["fp32" if family == "linear" and on_cpu else "bf16"])
+    names = lists.get("-d", ["fp32" if family != "smoothquant" and on_cpu else "bf16"])
     dtypes = [getattr(torch, _dtype_name(name)) for name in names]
     rows = [_size("-m", word) for word in lists.get("-m", ())]
     if family == "smoothquant":
         columns = [_size("-n", word) for word in lists.get("-n", ["5120"])]
         return smoothquant.tables(device, dtypes, rows or _SMOOTHQUANT_ROWS, columns)
     shapes = [_shape(word) for word in lists.get("--shape", ())]
-    if on_cpu:
-        return linear.tables(
-            device, dtypes, rows or (1, 16, 128), shapes or [(4096, 4096)], schemes
-        )
-    rows = rows or [1, 8, 16, 128, 1024, 4096]
-    return linear.tables(device, dtypes, rows, shapes or linear.LLAMA_8B_LAYER, schemes)
+    for scheme, (_, inputs) in itertools.product(schemes, shapes):
+        if scheme.fitted(inputs) is None:
+            raise ValueError(
+                f"--shape has a K of {inputs}, but {scheme.name} needs a multiple of 32"
+            )
+    layers = shapes or ([(4096, 4096)] if on_cpu else linear.LLAMA_8B_LAYER)
+    rows = rows or ([1, 16, 128] if on_cpu else list(_GPU_ROWS[family]))
+    if family == "linear":
+        return linear.tables(device, dtypes, rows, layers, schemes)
+    for scheme in schemes:
+        if scheme.packing is None:
+            raise ValueError(
+                f"--scheme has {scheme.name!r}, but `bench 4bit` takes only 4-bit ones"
+            )
+    weights = shapes or [four_bit.LLAMA_8B_MLP_WEIGHT]
+    return four_bit.tables(device, dtypes, rows, weights, layers, schemes)
 
 
 def _dtype_name(word: str) -> str:

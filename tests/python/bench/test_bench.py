@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -37,6 +38,51 @@ def test_linear_reports_each_formats_error(capsys, device):
     assert errors == pytest.approx([0.0105, 0.037, 0.0075], rel=0.15)
 
 
+FOUR_BIT = ["4bit", "-m", "32", "--shape", "256x512", "-d", "bf16"]
+
+
+def test_4bit_reports_conversions_layers_and_sizes(capsys, monkeypatch, device):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # as if it were not installed
+    conversions, layers, sizes = tables(capsys, *FOUR_BIT, "--device", device)
+    assert [(row["scheme"], row["operation"]) for row in conversions] == [
+        (scheme, operation)
+        for scheme in ("nf4", "int4")
+        for operation in ("quantize", "dequantize")
+    ]
+    assert [row["round-trip error"] for row in conversions[::2]] == pytest.approx(
+        [0.092, 0.11], rel=0.05
+    )
+    assert [row["relative error"] for row in layers] == pytest.approx([0.092, 0.11], rel=0.05)
+    assert not any("bitsandbytes" in column for column in conversions[0] | layers[0])
+
+    weights = 256 * 512
+    # Codes, then for nf4 a byte a block, a float for 256 of those, the tables and the offset.
+    nf4 = weights // 2 + weights // 64 + 4 * (weights // 64 // 256 + 16 + 256 + 1)
+    int4 = weights // 2 + 2 * weights // 128
+    for stored, size, layer, conversion in zip(
+        (nf4, int4), sizes, layers, conversions[::2], strict=True
+    ):
+        assert size["bits a weight"] == pytest.approx(8 * stored / weights, rel=0.002)
+        assert 1e3 * conversion["GB/s"] * conversion["us"] == pytest.approx(
+            size["bytes"] + 2 * weights
+        )
+        assert 1e3 * layer["GB/s"] * layer["us"] == pytest.approx(size["bytes"] + 2 * 32 * 768)
+
+
+def test_4bit_times_bitsandbytes_beside_it(capsys, device):
+    pytest.importorskip("bitsandbytes", reason="compares with bitsandbytes")
+    conversions, layers, _ = tables(capsys, *FOUR_BIT, "--scheme", "nf4", "--device", device)
+    for row in conversions + layers:
+        assert row["x bitsandbytes nf4"] == pytest.approx(row["bitsandbytes nf4 us"] / row["us"])
+
+
+def test_memory_counts_int4s_scales_in_16_bits(capsys):
+    [[nf4, int4]] = tables(capsys, "memory", "--scheme", "nf4", "int4")
+    quantized, others = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096 + 65 * 4096
+    for row, bits in ((nf4, 4 + 8 / 64 + 32 / 64 / 256), (int4, 4 + 16 / 128)):
+        assert row["GiB"] == pytest.approx((quantized * bits / 8 + 2 * others) / 2**30, rel=1e-4)
+
+
 def test_sizes_beyond_memory_exit_2(capsys, device):
     assert main(["bench", "linear", "--shape", "10000000x10000000", "--device", device]) == 2
     assert "do not fit" in capsys.readouterr().err
@@ -57,6 +103,8 @@ def test_memory_prints_markdown(capsys):
         ("smoothquant -d int8", "-d has 'int8'"),
         ("linear -n 64", "`bench linear` does not use it"),
         ("linear --shape 64", "the form NxK"),
+        ("4bit --scheme int8", "takes only 4-bit ones"),
+        ("linear --scheme int4 --shape 64x48", "int4 needs a multiple of 32"),
         ("--scheme int7", "int7"),
     ],
 )
