@@ -106,23 +106,13 @@ class QuantState:
             if keys:
                 raise ValueError(f"{_FROM_DICT}: `qs_dict` {fault} {', '.join(sorted(keys))}")
         choice(_FROM_DICT, "quant_type", entries["quant_type"], QUANT_TYPES)
-
-        def level(prefix: str) -> Self:
-            key = f"{prefix}dtype"
-            return cls(
-                entries[f"{prefix}absmax"],
-                code=entries[f"{prefix}quant_map"],
-                blocksize=entries[f"{prefix}blocksize"],
-                dtype=FLOAT_DTYPES[choice(_FROM_DICT, key, entries[key], _DTYPE_NAMES)],
-            )
-
-        state = level("")
+        state = cls(**_level(entries, ""))
         state.quant_type = entries["quant_type"]
         state.shape = None if entries["shape"] is None else _converted(entries, "shape", torch.Size)
         if "nested_offset" in entries:
             offset = _converted(entries, "nested_offset", float)
             state.offset = torch.tensor(offset, dtype=torch.float32)
-            state.state2 = level("nested_")
+            state.state2 = cls(**_level(entries, "nested_"))
         return state.to(device)
 
 
@@ -143,6 +133,17 @@ def _unpacked(qs_dict: Mapping[str, Any]) -> dict[str, Any]:
             )
         entries |= found
     return entries
+
+
+def _level(entries: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """The arguments that a state and its nested state both have."""
+    dtype_key = f"{prefix}dtype"
+    return {
+        "absmax": entries[f"{prefix}absmax"],
+        "code": entries[f"{prefix}quant_map"],
+        "blocksize": entries[f"{prefix}blocksize"],
+        "dtype": FLOAT_DTYPES[choice(_FROM_DICT, dtype_key, entries[dtype_key], _DTYPE_NAMES)],
+    }
 
 
 def _parsed(key: str, data: Tensor) -> dict[str, Any]:
