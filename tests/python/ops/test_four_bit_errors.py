@@ -42,6 +42,8 @@ def test_every_tensor_of_a_weight_is_checked(device, kind):
         ("nf4", {"format": "nf3"}, "format"),
         ("nf4", {"format": "int4"}, "codes"),
         ("nf4", {"shape": (13, 128)}, "codes"),
+        ("nf4", {"shape": (2**40, 128)}, "codes"),
+        ("nf4", {"shape": (-12, -128)}, "shape"),
         ("nf4", {"block_size": 32}, "scales"),
         ("nf4", {"block_size": 0}, "block_size"),
         ("nf4", {"block_size": 48}, "block_size"),
