@@ -31,6 +31,7 @@ class LayerTrial:
         if factors is not None:
             factors = factors.to(weight.device)
             rows, weight = rows / factors, weight * factors
+        assert scheme.granularity != "group"  # 4-bit schemes take no calibration
         codes, scales = ops.quantize_weight(weight, scheme.dtype, scheme.granularity)
         input_scale = None
         if scheme.activations == "static":

@@ -123,8 +123,8 @@ class Quantizer(HfQuantizer):
             if path in layers and name != "bias":
                 tensor.requires_grad_(False)
         # Saving would run these backwards.
-        rules = model._weight_conversions
-        model._weight_conversions = [rule for rule in rules if rule not in self._rules]
+        used: Any = model._weight_conversions
+        used[:] = [rule for rule in used if rule not in self._rules]
         mark_quantized(model)
 
 

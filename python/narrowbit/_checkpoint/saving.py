@@ -80,6 +80,11 @@ def _write_model(model: PreTrainedModel, folder: Path) -> None:
 
 def _saveable(model: object) -> PreTrainedModel:
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if getattr(model, "peft_config", None):
+        raise ValueError(
+            "save: model has PEFT adapters, which the checkpoint would not hold; write them with "
+            "its save_pretrained, or save the result of its merge_and_unload"
+        )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"save: model is a {type(model).__name__}, but must be a transformers model, which "
@@ -88,6 +93,4 @@ def _saveable(model: object) -> PreTrainedModel:
         )
     if not quantized_layers(model):
         raise ValueError("save: model has no quantized layer; call narrowbit.quantize first")
-    if getattr(model, "peft_config", None):
-        raise ValueError("save: model has PEFT adapters, which the checkpoint would not hold")
     return model

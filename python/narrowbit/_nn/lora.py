@@ -1,7 +1,7 @@
 """PEFT's LoRA layer, made safe for a quantized base layer. Imported only once PEFT is in use."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
@@ -83,8 +83,8 @@ class QuantizedLoraLinear(lora.Linear):
         self.merged_adapters.clear()
 
     def _loaded_base(self) -> QuantizedLinear:
-        base: QuantizedLinear = self.get_base_layer()  # type: ignore[assignment]
-        if base.weight.is_meta:
+        base = cast(QuantizedLinear, self.get_base_layer())
+        if base.weight.is_meta or getattr(getattr(base, "_hf_hook", None), "offload", False):
             raise ValueError("LoRA cannot be merged or unmerged while its base layer is offloaded")
         return base
 
@@ -94,7 +94,8 @@ class QuantizedLoraLinear(lora.Linear):
         state = {name: tensor.to(base.weight.device) for name, tensor in unmerged.items()}
         weight = base._storage.dequantize(base._parameters | state, torch.float32)
         for name in names:
-            down, up, scaling = self.lora_A[name], self.lora_B[name], self.scaling[name]
+            down, up = cast(nn.Linear, self.lora_A[name]), cast(nn.Linear, self.lora_B[name])
+            scaling = self.scaling[name]
             weight.addmm_(up.weight.to(weight), down.weight.to(weight), alpha=scaling)
             if up.bias is not None:
                 if "bias" not in state:

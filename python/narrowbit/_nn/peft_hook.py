@@ -12,7 +12,7 @@ from narrowbit._nn.linear import QuantizedLinear
 
 
 def on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if "peft" not in sys.modules or child is None:
+    if sys.modules.get("peft") is None or child is None:
         return
     if name == "base_layer" and isinstance(child, QuantizedLinear):
         from narrowbit._nn.lora import take_over

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -31,6 +34,16 @@ def quantize_layers(model, scheme, exceptions=None):
 def saved(model, folder):
     narrowbit.save(model, folder)
     return folder
+
+
+def run_peer(root, recipes, ids, module="peer"):
+    """Returns what the real packages make of the checkpoints in `root`; see peer.py."""
+    (root / "recipes.json").write_text(json.dumps(recipes, default=str))
+    torch.save(ids, root / "ids.pt")
+    command = [sys.executable, "-m", f"checkpoint.{module}", root]
+    peer = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert peer.returncode == 0, peer.stderr
+    return torch.load(root / "results.pt")
 
 
 def output(model, device="cpu"):

@@ -1,15 +1,11 @@
 """Checkpoints cross to and from plain transformers with the real compressed-tensors package."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import narrowbit
-from checkpoint.support import output, quantize_layers, quantized, saved, schemes
+from checkpoint.support import output, quantize_layers, quantized, run_peer, saved, schemes
 from narrowbit._nn import SCHEMES
 from tiny_models import relative_error, tiny_model, token_ids
 
@@ -17,18 +13,24 @@ pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors p
 
 # Their simulation of grouped activations needs whole groups.
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1}
-MIXED = {"model.layers.0.mlp.down_proj": "int8-weight", "model.layers.0.self_attn.o_proj": "fp8"}
+DOWN = "model.layers.0.mlp.down_proj"
+MIXED = {DOWN: "int8-weight", "model.layers.0.self_attn.o_proj": "fp8"}
+HELD = [name for name, scheme in SCHEMES.items() if scheme.packing in (None, "int4")]
 OURS = {
-    **{name: lambda name=name: quantized(scheme=name, **SIZES) for name in SCHEMES},
+    **{name: lambda name=name: quantized(scheme=name, **SIZES) for name in HELD},
     "mixed": lambda: quantize_layers(tiny_model(**SIZES), "int8", MIXED),
     "tied": lambda: quantized(tie_word_embeddings=True),
     "bert": lambda: quantized("bert"),
     "t5": lambda: quantized("t5"),
     "gpt_neox": lambda: quantized("gpt_neox"),
     "mixtral": lambda: quantized("mixtral", "fp8-weight"),
+    "int4 with fitted groups": lambda: quantized(scheme="int4"),
+    "int4 and int8": lambda: quantize_layers(tiny_model(**SIZES), "int4", {DOWN: "int8-weight"}),
+    "int4 gpt_neox": lambda: quantized("gpt_neox", "int4"),
+    "int4 bf16": lambda: quantized(scheme="int4", dtype=torch.bfloat16, **SIZES),
 }
 PRESETS = {"W8A8": "int8", "FP8": "fp8-static (per tensor)", "FP8_DYNAMIC": "fp8"}
-PRESETS["FP8_BLOCK"] = "fp8-block"
+PRESETS |= {"FP8_BLOCK": "fp8-block", "W4A16": "int4", "W4A16_ASYM": "int4 (zero points)"}
 
 
 def tolerance(model):
@@ -50,10 +52,9 @@ def root(tmp_path_factory):
     saved(quantized("gpt2", "fp8"), root / "ours" / "gpt2")
     tiny_model(**SIZES).save_pretrained(root / "float")
     tiny_model(**SIZES, dtype=torch.bfloat16).save_pretrained(root / "float-bf16")
-    torch.save(token_ids(), root / "ids.pt")
-    command = [sys.executable, Path(__file__).with_name("peer.py"), root, *PRESETS, "W8A16"]
-    peer = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert peer.returncode == 0, peer.stderr
+    sources = dict.fromkeys([*PRESETS, "W8A16"], "float") | {"FP8_DYNAMIC": "float-bf16"}
+    recipes = {name: {"source": root / source, "preset": name} for name, source in sources.items()}
+    run_peer(root, recipes, token_ids())
     return root
 
 
@@ -84,6 +85,6 @@ def test_theirs_loads_here(root, preset, tmp_path):
     assert torch.equal(output(narrowbit.load(saved(model, tmp_path))), output(model))
 
 
-def test_their_packed_format_is_refused(root):
-    with pytest.raises(ValueError, match="'pack-quantized' is not supported"):
+def test_their_packed_8_bits_are_refused(root):
+    with pytest.raises(ValueError, match=r"pack-quantized weights\.num_bits 8 is not supported"):
         narrowbit.load(root / "theirs" / "W8A16")

@@ -19,6 +19,11 @@ def int8_block(tmp_path_factory):
     return block(saved(quantized(), tmp_path_factory.mktemp("model")))
 
 
+@pytest.fixture(scope="module")
+def int4_block(tmp_path_factory):
+    return block(saved(quantized(scheme="int4"), tmp_path_factory.mktemp("model")))
+
+
 def changed(original, path, value):
     result = copy.deepcopy(original)
     *parents, key = path.split(".")
@@ -68,6 +73,39 @@ def test_unsupported_block(int8_block, path, value, cause):
         read_block(changed(int8_block, path, value), "config.json")
 
 
+@pytest.mark.parametrize(
+    ("path", "value", "cause"),
+    [
+        ("weights.actorder", "group", "actorder 'group' orders the columns by g_idx"),
+        ("weights.actorder", True, "actorder True orders the columns by g_idx"),
+        ("weights.num_bits", 3, "num_bits 3 is not supported"),
+        ("weights.type", "float", "type 'float' is not supported"),
+        ("weights.strategy", "channel", "strategy 'channel' is not supported"),
+        ("weights.group_size", 16, "group_size 16 is not supported"),
+        ("weights.dynamic", True, "dynamic True is not supported"),
+        ("weights.block_structure", [128, 128], "block_structure is not supported"),
+        ("input_activations", {"num_bits": 8}, "input_activations with pack-quantized weights"),
+    ],
+)
+def test_unsupported_packed_group(int4_block, path, value, cause):
+    with pytest.raises(ValueError, match=f"^config.json: .*group_0.*{re.escape(cause)}"):
+        read_block(changed(int4_block, f"{GROUP}.{path}", value), "config.json")
+
+
+def test_packed_presets_and_orderings_that_leave_no_trace(int4_block):
+    groups = {"W4A16_ASYM": ["a"], "W4A16": ["b"]}
+    scheme_of = read_block(changed(int4_block, "config_groups", groups), "")
+    assert [scheme_of(Layer((name,))).name for name in "ab"] == ["int4 (zero points)", "int4"]
+    layer = Layer(("model.layers.0.mlp.up_proj",))
+    scheme_of = read_block(changed(int4_block, f"{GROUP}.weights.actorder", "weight"), "")
+    assert scheme_of(layer).name == "int4 (groups of 64)"
+
+
+def test_8_bit_bitsandbytes_is_refused():
+    with pytest.raises(ValueError, match="load_in_8bit is not supported"):
+        read_block({"quant_method": "bitsandbytes", "load_in_8bit": True}, "")
+
+
 def paths(node, prefix=""):
     for key, value in node.items():
         yield prefix + key
@@ -75,12 +113,13 @@ def paths(node, prefix=""):
             yield from paths(value, f"{prefix}{key}.")
 
 
-def test_any_value_anywhere_is_read_or_clearly_refused(int8_block):
-    outcomes = set()
-    for path in paths(int8_block):
+@pytest.mark.parametrize("original", ["int8_block", "int4_block"])
+def test_any_value_anywhere_is_read_or_clearly_refused(original, request):
+    original, outcomes = request.getfixturevalue(original), set()
+    for path in paths(original):
         for value in (None, True, -1, 0.5, "", "x", [], [[]], ["x"], {}, {"x": []}):
             try:
-                read_block(changed(int8_block, path, value), "config.json")(Layer(("a",)))
+                read_block(changed(original, path, value), "config.json")(Layer(("a",)))
                 outcomes.add("read")
             except CheckpointError:
                 outcomes.add("refused")

@@ -42,8 +42,9 @@ def test_every_scheme(architecture, scheme, tmp_path):
 @pytest.mark.parametrize(
     "architecture", ["qwen2", "gemma", "phi3", "gpt_neox", "opt", "mixtral", "mamba", "bert", "t5"]
 )
-def test_every_architecture(architecture, tmp_path):
-    assert_round_trip(quantized(architecture, "fp8"), tmp_path)
+@pytest.mark.parametrize("scheme", ["fp8", "nf4", "int4"])
+def test_every_architecture(architecture, scheme, tmp_path):
+    assert_round_trip(quantized(architecture, scheme), tmp_path)
 
 
 def test_mixed_schemes_are_targeted_by_name(tmp_path):
@@ -68,10 +69,10 @@ def test_stacked_experts_are_declared_float(tmp_path):
     assert r"re:model\.layers\.0\.block_sparse_moe\.experts(\..*)?$" in ignored
 
 
-def tiny_vit():
+def tiny_vit(scheme="fp8-static"):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     config = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=16, patch_size=8)
-    return quantize_layers(transformers.ViTForImageClassification(config).eval(), "fp8-static")
+    return quantize_layers(transformers.ViTForImageClassification(config).eval(), scheme)
 
 
 def test_layers_that_transformers_renames(tmp_path):
@@ -85,7 +86,16 @@ def test_layers_that_transformers_renames(tmp_path):
             assert tensor.dtype == (torch.float32 if name.endswith("_scale") else torch.bfloat16)
 
 
-def test_composite_model(tmp_path):
+@pytest.mark.parametrize(("scheme", "name"), [("nf4", "weight.absmax"), ("int4", "weight_packed")])
+def test_four_bit_layers_that_transformers_renames(scheme, name, tmp_path):
+    pixels = torch.randn(2, 3, 16, 16)
+    assert_round_trip(tiny_vit(scheme), tmp_path, lambda model: model(pixels).logits)
+    stored = load_file(tmp_path / "first" / "model.safetensors")
+    assert f"vit.encoder.layer.0.attention.attention.query.{name}" in stored
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+def test_composite_model(scheme, tmp_path):
     config = transformers.LlavaConfig(
         text_config=tiny_model().config,
         vision_config=transformers.CLIPVisionConfig(
@@ -93,18 +103,19 @@ def test_composite_model(tmp_path):
         ),
     )
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    loaded = assert_round_trip(quantize_layers(model.eval(), "int8"), tmp_path)
+    loaded = assert_round_trip(quantize_layers(model.eval(), scheme), tmp_path)
     language_model = loaded.model.language_model
     language_model.save_pretrained(tmp_path / "part")
     assert torch.equal(output(narrowbit.load(tmp_path / "part")), output(language_model))
     assert contents(saved(loaded, tmp_path / "third"))["config.json"].count(b"quant_method") == 1
 
 
-def test_layers_that_transformers_would_fuse(tmp_path):
+@pytest.mark.parametrize("scheme", ["int8-static", "nf4", "int4"])
+def test_layers_that_transformers_would_fuse(scheme, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     config = transformers.NomicBertConfig(**sizes, num_hidden_layers=1, vocab_size=VOCABULARY)
     model = transformers.NomicBertModel(config).eval()
-    assert_round_trip(quantize_layers(model, "int8-static"), tmp_path)
+    assert_round_trip(quantize_layers(model, scheme), tmp_path)
 
 
 @pytest.mark.parametrize("duplicate_head", [False, True])
@@ -119,16 +130,18 @@ def test_tied_embeddings_stay_one_tensor(duplicate_head, tmp_path):
     assert torch.equal(output(loaded), output(model))
 
 
-def test_shards(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["int8-static", "nf4"])
+def test_shards(scheme, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "_SHARD_SIZE", "40KB")
-    assert_round_trip(quantized(scheme="int8-static"), tmp_path)
+    assert_round_trip(quantized(scheme=scheme), tmp_path)
     assert len(list((tmp_path / "first").glob("*.safetensors"))) > 3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "t5"])
 @pytest.mark.parametrize("dtype", [torch.float16, "bfloat16"])
-def test_dtype_option_leaves_codes_and_scales_alone(architecture, dtype, tmp_path):
-    model = quantized(architecture, "fp8-static")
+@pytest.mark.parametrize("scheme", ["fp8-static", "nf4", "int4"])
+def test_dtype_option_leaves_codes_and_scales_alone(architecture, dtype, scheme, tmp_path):
+    model = quantized(architecture, scheme)
     loaded = narrowbit.load(saved(model, tmp_path), dtype=dtype)
     assert str(loaded.dtype).endswith(str(dtype))
     for path in schemes(model):
@@ -139,14 +152,15 @@ def test_dtype_option_leaves_codes_and_scales_alone(architecture, dtype, tmp_pat
     assert output(loaded).isfinite().all()
 
 
-def test_device_map(device, tmp_path):
-    model = quantized().to(device)
+@pytest.mark.parametrize("scheme", ["int8", "nf4", "int4"])
+def test_device_map(scheme, device, tmp_path):
+    model = quantized(scheme=scheme).to(device)
     loaded = narrowbit.load(saved(model, tmp_path), device_map=device)
     assert torch.equal(output(loaded, device), output(model, device))
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
-@pytest.mark.parametrize("scheme", ["int8", "fp8-static"])
+@pytest.mark.parametrize("scheme", ["int8", "fp8-static", "nf4", "int4"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_offloading(architecture, scheme, device, tmp_path):
     model = quantized(architecture, scheme).to(device)
@@ -170,8 +184,9 @@ def test_automatic_device_map_counts_the_quantized_size(tmp_path):
     assert not any(tensor.is_meta for tensor in loaded.parameters())
 
 
-def test_no_float_weight_is_ever_built(tmp_path):
-    folder = saved(quantized(), tmp_path)
+@pytest.mark.parametrize(("scheme", "dtypes"), [("int8", {torch.int8}), ("nf4", set())])
+def test_no_float_weight_is_ever_built(scheme, dtypes, tmp_path):
+    folder = saved(quantized(scheme=scheme), tmp_path)
     seen = set()
 
     def watch(module, name, tensor):
@@ -180,7 +195,7 @@ def test_no_float_weight_is_ever_built(tmp_path):
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(watch):
         narrowbit.load(folder)
-    assert seen == {torch.int8}
+    assert seen == dtypes
 
 
 def test_config_options_and_subfolder(tmp_path):

@@ -9,15 +9,22 @@ from narrowbit._checkpoint import mark_quantized
 from tiny_models import tiny_model
 
 
-def test_after_quantize(tmp_path):
-    model = narrowbit.quantize(tiny_model(), "fp8")
+@pytest.mark.parametrize(
+    ("scheme", "method"),
+    [("fp8", "compressed-tensors"), ("int4", "compressed-tensors"), ("nf4", "bitsandbytes")],
+)
+def test_after_quantize(scheme, method, tmp_path):
+    model = narrowbit.quantize(tiny_model(), scheme)
     model.save_pretrained(tmp_path)
-    assert block(tmp_path)["quant_method"] == "compressed-tensors"
+    assert block(tmp_path)["quant_method"] == method
     assert torch.equal(output(narrowbit.load(tmp_path)), output(model))
 
 
-def test_after_load(tmp_path):
-    narrowbit.load(saved(quantized(), tmp_path / "first")).save_pretrained(tmp_path / "second")
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+@pytest.mark.parametrize("original_format", [True, False])
+def test_after_load(scheme, original_format, tmp_path):
+    model = narrowbit.load(saved(quantized(scheme=scheme), tmp_path / "first"))
+    model.save_pretrained(tmp_path / "second", save_original_format=original_format)
     assert contents(tmp_path / "second") == contents(tmp_path / "first")
 
 
@@ -36,7 +43,25 @@ def test_when_quantize_saw_another_root(part, tmp_path):
     assert schemes(narrowbit.load(tmp_path)) == schemes(model)
 
 
-def test_unmarked_model_is_refused_on_load(tmp_path):
-    quantized().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"weight is I8, but config.json has no quantization_"):
+def test_schemes_that_no_format_holds_together_run_but_are_not_saved(tmp_path):
+    model = narrowbit.quantize(tiny_model(), "int8", skip=["mlp"])
+    assert output(narrowbit.quantize(model, "nf4")).isfinite().all()
+    for save in (model.save_pretrained, lambda folder: narrowbit.save(model, folder)):
+        with pytest.raises(ValueError, match="int8 and nf4 layers, which no format holds together"):
+            save(tmp_path)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "format"), [("nf4", "compressed-tensors"), ("int4", "bitsandbytes")]
+)
+def test_a_format_that_cannot_hold_the_scheme_is_refused(scheme, format, tmp_path):
+    with pytest.raises(ValueError, match=f"format is '{format}', but must be .* for {scheme}"):
+        narrowbit.save(quantized(scheme=scheme), tmp_path, format=format)
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), [("int8", "I8"), ("nf4", "U8"), ("int4", "I32")])
+def test_unmarked_model_is_refused_on_load(scheme, dtype, tmp_path):
+    quantized(scheme=scheme).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=rf"is {dtype}, but config.json has no quantization_"):
         narrowbit.load(tmp_path)

@@ -34,6 +34,16 @@ def test_writes_a_whole_checkpoint(quantize, models, device, tmp_path):
     assert "Q: " in transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
 
 
+@pytest.mark.parametrize("scheme", ["nf4", "fp4", "int4"])
+def test_four_bits_are_saved_and_generate(quantize, run, scheme, device, tmp_path):
+    report = json.loads(quantize("chat", scheme, "--json", "--device", device).out)
+    assert (report["calibration"], report["weight_only"]) == ("none", [])
+    assert {own.packing for own in schemes(narrowbit.load(tmp_path / "out")).values()} == {scheme}
+    outcome = run("generate", tmp_path / "out", "Hello", "--max-new-tokens", 3, "--device", device)
+    assert outcome.status == 0
+    assert "tokens/s" in outcome.err
+
+
 def test_int8_calibrates_itself_and_keeps_the_dtype(quantize, tmp_path):
     report = json.loads(quantize("chat", "int8", "--json").out)
     assert (report["version"], report["calibration"]) == (1, "self")

@@ -63,6 +63,8 @@ def stored_scheme(layer: Layer) -> Scheme | None:
 
 def to_layer(layer: Layer, scheme: Scheme) -> dict[str, StoredTensor]:
     tensors = dict(layer.tensors)
+    if taken := tensors.keys() & {*_STORED_NAMES, "weight_nested_offset"}:
+        raise tensors[min(taken)].error("is stray: bitsandbytes' format has no such tensor")
     state = tensors.pop(f"{_STATE}{scheme.packing}")
     for name, stored_name in _STORED_NAMES.items():
         if stored_name in tensors:

@@ -25,6 +25,7 @@ class EightBitStorage(Storage):
         }
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> Tensors:
+        assert self.scheme.granularity != "group"
         codes, scales = ops.quantize_weight(weight, self.scheme.dtype, self.scheme.granularity)
         return {"weight": codes, "weight_scale": scales}
 
