@@ -1,37 +1,33 @@
 // To 4 bits and back.
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <numeric>
 
 #include "cpu/backend.hpp"
+#include "cpu/kernels/table.hpp"
 #include "cpu/parallel.hpp"
 
 namespace narrowbit::cpu {
+namespace {
+
+// Calls `body(first, count)` for runs of kLargestBlock values, which are whole blocks of any size.
+template <class Body>
+void parallel_runs(std::int64_t total, const Body& body) {
+  const std::int64_t runs = ceil_div(total, kLargestBlock);
+  parallel_for(runs, elementwise_grain(kLargestBlock), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t run = begin; run < end; ++run) {
+      body(run * kLargestBlock, smaller(kLargestBlock, total - run * kLargestBlock));
+    }
+  });
+}
+
+}  // namespace
 
 void run(const FourBitQuantization& problem) {
-  const std::int64_t size = std::int64_t{1} << problem.block_shift;
-  const auto at = [&](std::int64_t i) {
-    return i < problem.count ? load_float(problem.input, problem.input_dtype, i) : 0.0F;
-  };
-  dispatch_four_bit(problem.format, [&](auto format) {
-    parallel_for(
-        ceil_div(problem.count, size), elementwise_grain(size),
-        [&](std::int64_t begin, std::int64_t end) {
-          for (std::int64_t block = begin; block < end; ++block) {
-            const std::int64_t stop = smaller((block + 1) * size, problem.count);
-            std::uint32_t amax = 0;
-            for (std::int64_t i = block * size; i < stop; ++i)
-              amax = larger(amax, magnitude_bits(at(i)));
-            const float scale = format.scale(float_from_bits(amax), problem.scale_dtype);
-            store_float(problem.scales, problem.scale_dtype, block, scale);
-            const float operand = format.operand(scale);
-            for (std::int64_t i = block * size; i < stop; i += 2) {
-              const unsigned first = format.encode(at(i), operand, problem.thresholds.at);
-              const unsigned second = format.encode(at(i + 1), operand, problem.thresholds.at);
-              problem.codes[i / 2] = format.kHighFirst ? first << 4 | second : second << 4 | first;
-            }
-          }
-        });
+  const Kernels& kernels = active_kernels();
+  parallel_runs(problem.count, [&](std::int64_t first, std::int64_t count) {
+    kernels.encode_4bit(problem, first, count);
   });
 }
 
@@ -73,10 +69,12 @@ void run(const ScaleNesting& problem) {
 }
 
 void run(const FourBitDequantization& problem) {
-  parallel_for(problem.count, elementwise_grain(1), [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      store_float(problem.out, problem.out_dtype, i, problem.values.value(i));
-    }
+  const Kernels& kernels = active_kernels();
+  parallel_runs(problem.count, [&](std::int64_t first, std::int64_t count) {
+    alignas(64) float values[kLargestBlock];
+    kernels.decode_4bit(problem.values, first, count, values);
+    kernels.narrow(values, count, problem.out_dtype,
+                   static_cast<std::byte*>(problem.out) + first * element_bytes(problem.out_dtype));
   });
 }
 

@@ -76,6 +76,14 @@ void limit_cpu_isa(CpuIsa limit) {
   requested_limit.store(static_cast<int>(limit), std::memory_order_relaxed);
 }
 
+bool cpu::has_bfloat16_dot() {
+#ifdef NARROWBIT_X86_KERNELS
+  return best_cpu_isa() == CpuIsa::Avx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 const cpu::Kernels& cpu::active_kernels() {
   [[maybe_unused]] const CpuIsa isa = active_cpu_isa();
 #ifdef NARROWBIT_X86_KERNELS

@@ -12,6 +12,9 @@
 
 namespace narrowbit {
 
+inline constexpr std::int64_t kSmallestBlock = 32;
+inline constexpr std::int64_t kLargestBlock = 4096;
+
 struct FourBitTable {
   float at[16];
 };
@@ -57,7 +60,7 @@ template <int Count>
 NARROWBIT_INLINE int count_below(const float* thresholds, float value) {
   int count = 0;
   for (int step = Count / 2; step > 0; step /= 2) {
-    if (thresholds[count + step - 1] < value) count += step;
+    count += step * static_cast<int>(thresholds[count + step - 1] < value);  // with no branch
   }
   return count;
 }
@@ -156,7 +159,8 @@ constexpr NestedTable nested_table() {
 NARROWBIT_INLINE std::uint8_t encode_nested(float unit, const float* table) {
   const int above = larger(count_below<kNestedCodes>(table, unit), 1);
   const float border = (table[above - 1] + table[above]) * 0.5F;
-  return unit > border || (unit == border && above % 2 == 0) ? above : above - 1;
+  const int is_tie = static_cast<int>(unit == border);
+  return above - 1 + (static_cast<int>(unit > border) | (is_tie & ~above));
 }
 
 }  // namespace narrowbit

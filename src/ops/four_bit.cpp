@@ -16,8 +16,6 @@ namespace {
 using ops::Argument;
 using ops::Call;
 
-constexpr std::int64_t kSmallestBlock = 32;
-constexpr std::int64_t kLargestBlock = 4096;
 constexpr std::int64_t kCodesPerInt32 = 8;
 
 bool is_power_of_two(std::int64_t size) {

@@ -3,12 +3,14 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "narrowbit/narrowbit.hpp"
+#include "support/four_bit.hpp"
 #include "support/tensor.hpp"
 
 namespace narrowbit::test {
@@ -105,6 +107,90 @@ TEST_F(BadArgument, LinearWorkspaceAndInputScale) {
   expect_refused({"input_scale"}, [&] {
     linear(context, input_, {{weight_, one_}, Activations::Static}, out_);
   });
+}
+
+class BadFourBitArgument : public BadArgument {
+ protected:
+  // Every operation must refuse the matrix.
+  void expect_matrix_refused(const FourBitTensors& tensors, const std::string& word,
+                             const std::function<void(FourBitMatrix&)>& spoil) {
+    FourBitMatrix matrix = tensors.matrix();
+    spoil(matrix);
+    expect_refused({word}, [&] { quantize_4bit(context_, floats_, matrix); });
+    expect_refused({word}, [&] { dequantize_4bit({}, matrix, floats_); });
+    expect_refused({word}, [&] { linear_4bit({}, rows_, matrix, {}, out_); });
+    expect_nothing_written();
+  }
+
+  void expect_nothing_written() const {
+    EXPECT_TRUE(floats_.is_untouched() && nested_.is_untouched() && int4_.is_untouched());
+  }
+
+  FourBitTensors nested_ = FourBitTensors::empty({FourBitFormat::Nf4, 3, 128, 64, DType::UInt8});
+  FourBitTensors int4_ = FourBitTensors::empty({FourBitFormat::Int4, 3, 128, 64, DType::Float16});
+  Tensor floats_ = Tensor::output(DType::Float32, {3, 128});
+  Tensor rows_ = ones(DType::Float32, {4, 128});
+  std::vector<std::byte> workspace_{quantize_4bit_workspace_bytes(nested_.matrix())};
+  Context context_{.workspace = workspace_.data(), .workspace_bytes = workspace_.size()};
+};
+
+TEST_F(BadFourBitArgument, Sizes) {
+  for (const std::int64_t size : {-64, 0, 16, 96, 8192}) {
+    expect_matrix_refused(nested_, "`block_size`", [=](auto& m) { m.block_size = size; });
+  }
+  expect_matrix_refused(nested_, "`format`", [](auto& m) { m.format = FourBitFormat{3}; });
+  expect_matrix_refused(nested_, "`shape`", [](auto& m) { m.rows = -3, m.columns = -128; });
+  // The product wraps round to the right count.
+  expect_matrix_refused(nested_, "`shape`", [](auto& m) { m.rows += std::int64_t{1} << 57; });
+  expect_matrix_refused(nested_, "`codes`", [](auto& m) { ++m.rows; });
+  expect_matrix_refused(nested_, "`scales`", [](auto& m) { m.block_size = 32; });
+  expect_matrix_refused(int4_, "`shape`", [](auto& m) { m.block_size = 256; });
+  expect_matrix_refused(int4_, "`scales`", [](auto& m) { m.block_size = 32; });
+  expect_matrix_refused(int4_, "`codes`", [](auto& m) { m.rows = 6, m.columns = 64; });
+}
+
+TEST_F(BadFourBitArgument, Tensors) {
+  expect_matrix_refused(nested_, "`codes`", [](auto& m) { m.codes.dtype = DType::Int8; });
+  expect_matrix_refused(nested_, "`scales`", [](auto& m) { m.nested.reset(); });
+  expect_matrix_refused(nested_, "contiguous", [](auto& m) { m.scales.strides[0] = 0; });
+  expect_matrix_refused(nested_, "`nested_table`", [](auto& m) { m.nested->table.shape[0] = 255; });
+  expect_matrix_refused(nested_, "`nested_scales`", [](auto& m) { m.nested->block_size = 2; });
+  expect_matrix_refused(nested_, "`nested_block_size`", [](auto& m) { m.nested->block_size = 0; });
+  expect_matrix_refused(nested_, "`nested_offset`",
+                        [](auto& m) { m.nested->offset.device.kind = DeviceKind::Cuda; });
+  expect_matrix_refused(nested_, "`zero_points`", [](auto& m) { m.zero_points = m.scales; });
+  expect_matrix_refused(int4_, "`zero_points`", [](auto& m) { m.zero_points = m.codes; });
+  expect_matrix_refused(int4_, "`nested`", [&](auto& m) { m.nested = nested_.matrix().nested; });
+}
+
+TEST_F(BadFourBitArgument, InputsOutputsAndWorkspace) {
+  const FourBitMatrix matrix = nested_.matrix();
+  const Tensor turned = Tensor::output(DType::Float32, {3, 128}, Layout::Transposed);
+  expect_refused({"`input`", "384"}, [&] { quantize_4bit(context_, rows_, matrix); });
+  expect_refused({"`input`", "contiguous"}, [&] { quantize_4bit(context_, turned, matrix); });
+  expect_refused({"`out`", "384"}, [&] { dequantize_4bit({}, matrix, out_); });
+  expect_refused({"`out`", "contiguous"}, [&] { dequantize_4bit({}, matrix, turned); });
+  expect_refused({"`input`", "128"}, [&] { linear_4bit({}, input_, matrix, {}, out_); });
+  expect_refused({"`bias`", "[3]"}, [&] { linear_4bit({}, rows_, matrix, one_, out_); });
+  expect_refused({"`out`", "[16]"}, [&] { write_4bit_table({}, FourBitFormat::Nf4, scales_); });
+  FourBitMatrix other_runs = matrix;
+  other_runs.nested = {nested_.nested_table, nested_.nested_scales, nested_.nested_offset, 128};
+  expect_refused({"`nested_block_size`"}, [&] { quantize_4bit(context_, floats_, other_runs); });
+  --context_.workspace_bytes;
+  expect_refused({"`workspace`"}, [&] { quantize_4bit(context_, floats_, matrix); });
+  expect_nothing_written();
+}
+
+TEST_F(BadFourBitArgument, Overlaps) {
+  FourBitMatrix matrix = nested_.matrix();
+  matrix.scales.data = matrix.codes.data;
+  expect_refused({"`scales`", "`codes`"}, [&] { quantize_4bit(context_, floats_, matrix); });
+  matrix.scales.data = floats_.view().data;
+  expect_refused({"`input`", "`scales`"}, [&] { quantize_4bit(context_, floats_, matrix); });
+  expect_refused({"`out`", "`scales`"}, [&] { dequantize_4bit({}, matrix, floats_); });
+  matrix.scales.data = out_.view().data;
+  expect_refused({"`out`", "`scales`"}, [&] { linear_4bit({}, rows_, matrix, {}, out_); });
+  expect_nothing_written();
 }
 
 }  // namespace

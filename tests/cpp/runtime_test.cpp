@@ -5,13 +5,16 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <iostream>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.hpp"
 #include "narrowbit/matmul.hpp"
+#include "support/four_bit.hpp"
 #include "support/tensor.hpp"
 
 #ifdef _OPENMP
@@ -109,6 +112,29 @@ TEST_F(ManyThreads, FloatProductsDoNotDependOnTheThreadCount) {
     };
     const Tensor serial = product_on(1);
     EXPECT_TRUE(product_on(16).holds([&](auto r, auto c) { return serial.at(r, c); }));
+  }
+}
+
+TEST_F(ManyThreads, FourBitResultsDoNotDependOnTheThreadCount) {
+  const FourBitCase shape{FourBitFormat::Nf4, 700, 4128, 32, DType::UInt8};
+  const Values values = [](auto r, auto c) { return std::exp(20 * noise(r, c, 1)); };
+  const Tensor floats = Tensor::input(DType::Float32, {shape.rows, shape.columns}, values);
+  const auto results_on = [&](int threads) {
+    use_threads(threads);
+    std::vector<Tensor> results;
+    FourBitTensors weight = FourBitTensors::quantized(shape, floats);
+    for (const std::int64_t m : {3, 40}) {
+      results.push_back(Tensor::output(DType::Float32, {m, shape.rows}));
+      linear_4bit({}, Tensor::input(DType::BFloat16, {m, shape.columns}, values), weight.matrix(),
+                  {}, results.back());
+    }
+    results.push_back(std::move(weight.nested_offset));
+    return results;
+  };
+  const std::vector<Tensor> serial = results_on(1);
+  const std::vector<Tensor> parallel = results_on(16);
+  for (std::size_t i = 0; i < serial.size(); ++i) {
+    EXPECT_TRUE(parallel[i].holds([&](auto r, auto c) { return serial[i].at(r, c); }));
   }
 }
 

@@ -15,6 +15,7 @@ _FORMATS = ("nf4", "fp4", "int4")  # in the order of the C++ enum
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _NESTED_CODES = 256
 _NESTED_BLOCK_SIZE = 256
+_MOST_CODES_PER_ELEMENT = 8
 _MAX_RANK = 8  # of the core's tensors
 
 
@@ -75,8 +76,6 @@ def dequantize_4bit(
     if out is None:
         dtype = torch.float32 if dtype is None else dtype
         choice("dequantize_4bit", "dtype", dtype, FLOAT_DTYPES)
-        check_type("dequantize_4bit", "codes", tensor.codes)
-        _check_size("dequantize_4bit", tensor)
         out = tensor.codes.new_empty(tensor.shape, dtype=dtype)
         _core.dequantize_4bit(*fields, _within_rank(out))
         return out
@@ -103,18 +102,31 @@ def core_fields(operation: str, tensor: FourBitTensor) -> tuple[Any, ...]:
     """`tensor` as the arguments that `_core.FOUR_BIT_PARAMETERS` lists."""
     if not isinstance(tensor, FourBitTensor):
         raise TypeError(f"{operation}: was given a {type(tensor)}, but needs a FourBitTensor")
-    shape = tensor.shape
-    if len(shape) != 2:
-        if tensor.format == "int4":
-            raise ValueError(f"{operation}: `shape` is {list(shape)}, but needs 2 sizes for int4")
-        _check_size(operation, tensor)
-        shape = (1, math.prod(shape))
+    shape, codes = tensor.shape, tensor.codes
+    check_type(operation, "codes", codes)
+    if len(shape) == 2:
+        rows, columns = shape
+    elif tensor.format == "int4":
+        raise ValueError(f"{operation}: `shape` is {list(shape)}, but needs 2 sizes for int4")
+    else:
+        rows, columns = 1, math.prod(shape)
+    # The core checks exact sizes, but a damaged shape must not reach the allocator before that.
+    for size in shape:
+        if size < 0:
+            raise ValueError(
+                f"{operation}: `shape` is {list(shape)}, but needs sizes that are not negative"
+            )
+    if rows * columns > _MOST_CODES_PER_ELEMENT * codes.numel():
+        raise ValueError(
+            f"{operation}: `codes` has shape {list(codes.shape)}, "
+            f"but needs to hold the values of `shape` {list(shape)}"
+        )
     return (
-        shape[0],
-        shape[1],
+        rows,
+        columns,
         choice(operation, "format", tensor.format, _FORMATS),
         tensor.block_size,
-        tensor.codes,
+        codes,
         tensor.scales,
         tensor.zero_points,
         tensor.nested_table,
@@ -122,20 +134,6 @@ def core_fields(operation: str, tensor: FourBitTensor) -> tuple[Any, ...]:
         tensor.nested_offset,
         tensor.nested_block_size,
     )
-
-
-def _check_size(operation: str, tensor: FourBitTensor) -> None:
-    """Keeps a damaged shape from reaching the allocator."""
-    if any(size < 0 for size in tensor.shape):
-        raise ValueError(
-            f"{operation}: `shape` is {list(tensor.shape)}, but needs sizes that are not negative"
-        )
-    codes = tensor.codes
-    if isinstance(codes, Tensor) and math.prod(tensor.shape) > 16 * codes.numel():
-        raise ValueError(
-            f"{operation}: `codes` has shape {list(codes.shape)}, "
-            f"but needs to hold the values of `shape` {list(tensor.shape)}"
-        )
 
 
 def _within_rank(tensor: Tensor) -> Tensor:

@@ -24,6 +24,19 @@ void decode(const void* source, DType dtype, std::int64_t count, float zero_poin
   }
 }
 
+// Widens `count` elements of a float tensor, from its element `first`.
+template <class V>
+NARROWBIT_INLINE void decode_from(const void* source, DType dtype, std::int64_t first,
+                                  std::int64_t count, float* buffer) {
+  dispatch_float(dtype, [=](auto format) {
+    const auto* start = static_cast<const typename decltype(format)::Storage*>(source) + first;
+    load_row<V>(format, start, count, [=](std::int64_t i, FloatPair<V> values) {
+      store(buffer + i, values.low);
+      store(buffer + i + V::kLanes, values.high);
+    });
+  });
+}
+
 template <class V>
 void narrow(const float* buffer, std::int64_t count, DType dtype, void* out) {
   dispatch_float(dtype, [=](auto format) {

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "cpu/kernels/convert.hpp"
+#include "cpu/kernels/four_bit_decode.hpp"
+#include "cpu/kernels/four_bit_encode.hpp"
+#include "cpu/kernels/four_bit_product.hpp"
 #include "cpu/kernels/quantize.hpp"
 #include "cpu/kernels/reduce.hpp"
 #include "cpu/kernels/streamed_product.hpp"
@@ -14,6 +17,7 @@ namespace narrowbit::cpu {
 template <class V>
 consteval Kernels instantiate_kernels() {
   static_assert(kChunk % (4 * V::kLanes) == 0);
+  static_assert(kPanelVectors * V::kLanes <= kMaxFourBitRows + 1);
   return {
       .lanes = V::kLanes,
       .panel_rows = kPanelVectors * V::kLanes,
@@ -25,6 +29,8 @@ consteval Kernels instantiate_kernels() {
       .smooth = smooth<V>,
       .extend_bounds = extend_bounds<V>,
       .encode = encode<V>,
+      .encode_4bit = encode_4bit<V>,
+      .decode_4bit = decode_4bit<V>,
       .raise_amax = raise_amax<V>,
       .add_squared_error = add_squared_error<V>,
       .sum_int8 = sum_int8<V>,
@@ -34,6 +40,8 @@ consteval Kernels instantiate_kernels() {
       .stream_int8 = stream<V, Int8ByInt8<V>>,
       .stream_float_by_int8 = stream<V, FloatByCodes<V, Int8>>,
       .stream_float_by_fp8 = stream<V, FloatByCodes<V, Fp8>>,
+      .stream_4bit = four_bit_stream<V, typename V::CodeTable>(),
+      .stream_4bit_as_bfloat16 = four_bit_stream<V, typename V::BFloat16CodeTable>(),
       .tile_int8 = multiply_tile<V, IntegerSums<V>>,
       .tile_float = multiply_tile<V, FloatSums<V>>,
       .finish_row = finish_row<V>,

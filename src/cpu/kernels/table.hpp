@@ -9,6 +9,7 @@
 
 #include "formats/coding.hpp"
 #include "narrowbit/tensor.hpp"
+#include "problems/four_bit.hpp"
 #include "problems/matrix.hpp"
 #include "problems/row_quantization.hpp"
 
@@ -28,6 +29,14 @@ inline constexpr std::int64_t kTileDepth = 384;
 // Weight rows that the few-row kernel reads side by side.
 inline constexpr std::int64_t kStreamColumns = 4;
 
+// 4-bit kernels work in units of the smallest block: 128 bits of codes, which always share a scale.
+inline constexpr int kUnitShift = 5;
+inline constexpr std::int64_t kUnit = 1 << kUnitShift;
+inline constexpr std::int64_t kUnitBytes = kUnit / 2;
+static_assert(kUnit == kSmallestBlock);
+// The codes in the widest vector.
+inline constexpr std::int64_t kFourBitChunk = 2 * kChunk;
+
 // sums[row][column] = a[row] . weights[column]
 struct StreamedProduct {
   std::int64_t rows;
@@ -37,10 +46,22 @@ struct StreamedProduct {
   std::int64_t a_stride;
   const std::uint8_t* weights;
   std::int64_t weight_stride;
-  ScaleGrid run_scales;       // if not null, multiplies the weights; floats only
-  std::int64_t first_column;  // the row of `run_scales` that belongs to the first weight row
+  ScaleGrid run_scales;  // if not null, multiplies the weights; floats only
+  const FourBitValues* four_bit;
+  std::int64_t first_column;  // the first weight row's place in `run_scales` or `four_bit`
   Word* sums;                 // each row is a buffer
   std::int64_t sums_stride;
+};
+
+inline constexpr std::int64_t kMaxFourBitRows = 31;
+
+// The few-row kernel for 4-bit weights. K is whole units, and at least kFourBitChunk.
+struct FourBitStream {
+  // From floats to a row of StreamedProduct::a, which has room for whole kFourBitChunk.
+  void (*arrange)(const Word* row, std::int64_t k, bool high_first, Word* buffer);
+  void (*stream)(const StreamedProduct& product);
+  // If so it needs has_bfloat16_dot(), activations that bf16 holds exactly, and no zero points.
+  bool multiplies_bfloat16;
 };
 
 // sums[column][row] += sum over steps of panel[step][row] . weights[column][step]
@@ -86,6 +107,12 @@ struct Kernels {
   void (*encode)(const float* buffer, std::int64_t count, const Coding& coding, DType dtype,
                  bool truncates, std::uint8_t* codes);
 
+  // Writes the codes and scales of up to kLargestBlock values, from the start of a block.
+  void (*encode_4bit)(const FourBitQuantization& problem, std::int64_t first, std::int64_t count);
+  // FourBitValues::value of each of `count` values.
+  void (*decode_4bit)(const FourBitValues& values, std::int64_t first, std::int64_t count,
+                      float* out);
+
   void (*raise_amax)(const void* source, DType dtype, std::int64_t count, float* amax_buffer);
   void (*add_squared_error)(const float* candidate, const float* reference, std::int64_t count,
                             double* sums);
@@ -102,6 +129,8 @@ struct Kernels {
   void (*stream_int8)(const StreamedProduct& product);
   void (*stream_float_by_int8)(const StreamedProduct& product);
   void (*stream_float_by_fp8)(const StreamedProduct& product);
+  FourBitStream stream_4bit;
+  FourBitStream stream_4bit_as_bfloat16;  // may round the table to bf16, to be faster
   void (*tile_int8)(const TileProduct& product);
   void (*tile_float)(const TileProduct& product);
   void (*finish_row)(const RowEpilogue& epilogue, std::int64_t count, DType dtype, void* out);
@@ -113,5 +142,8 @@ extern const Kernels kAvx512Kernels;  // x86-64 builds only
 
 // Those of active_cpu_isa(). Take them once for a whole operation: packed layouts differ.
 const Kernels& active_kernels();
+
+// Whether the processor has AVX512-BF16, which the `avx512` kernels otherwise do without.
+bool has_bfloat16_dot();
 
 }  // namespace narrowbit::cpu

@@ -12,9 +12,13 @@ namespace {
 // Streaming decodes the weight again for every four rows. Measured with AVX2, tiles catch up here.
 constexpr std::int64_t kFewestTiledRows = 16;
 
-bool is_streamed(const Matmul& problem) {
-  return !problem.is_four_bit() && problem.m < kFewestTiledRows && problem.k > 0 &&
-         problem.weight.column_stride == 1;
+bool is_streamed(const Matmul& problem, const Kernels& kernels) {
+  if (!problem.is_four_bit()) {
+    return problem.m < kFewestTiledRows && problem.k > 0 && problem.weight.column_stride == 1;
+  }
+  // 4-bit codes cost tiles more to decode, and only a full panel makes up for that.
+  const bool has_few_rows = problem.m < larger<std::int64_t>(kFewestTiledRows, kernels.panel_rows);
+  return has_few_rows && problem.k % kUnit == 0 && problem.k >= kFourBitChunk;
 }
 
 const char* weight_format(const Matmul& problem) {
@@ -27,7 +31,7 @@ const char* weight_format(const Matmul& problem) {
 
 void run(const Matmul& problem) {
   const Kernels& kernels = active_kernels();
-  if (is_streamed(problem)) {
+  if (is_streamed(problem, kernels)) {
     multiply_streamed(problem, kernels);
   } else {
     multiply_tiled(problem, kernels);
@@ -39,7 +43,7 @@ std::string kernel_name(const Matmul& problem) {
   name += weight_format(problem);
   if (problem.is_weight_only()) name += " weight-only";
   if (problem.scales_vary_along_k()) name += " block-scaled";
-  return name + (is_streamed(problem) ? " streamed" : " tiled");
+  return name + (is_streamed(problem, active_kernels()) ? " streamed" : " tiled");
 }
 
 }  // namespace narrowbit::cpu

@@ -7,7 +7,7 @@
 namespace narrowbit::cpu {
 
 // For few rows: reads the weight once, straight into registers. Needs k > 0 and contiguous weight
-// rows.
+// rows, and for 4 bits what Kernels::stream_4bit needs.
 void multiply_streamed(const Matmul& problem, const Kernels& kernels);
 
 // For many rows, and for any layout: decodes the weight in tiles that many rows then share.

@@ -35,9 +35,8 @@ class OperandReader {
   // product needs no care for them.
   void read_words(std::int64_t row, std::int64_t column, std::int64_t count, Word* buffer) {
     if (matrix_.dtype == DType::UInt8) {
-      for (std::int64_t i = 0; i < count; ++i) {
-        buffer[i] = bits_of(problem_.four_bit.value(row * problem_.k + column + i));
-      }
+      kernels_.decode_4bit(problem_.four_bit, row * problem_.k + column, count,
+                           reinterpret_cast<float*>(buffer));
       return;
     }
     const auto* run = runs_.read<std::uint8_t>(matrix_.offset(row, column), count);

@@ -96,12 +96,15 @@ class BlockMultiplier {
   }
 
   void prefetch_weights(std::int64_t row, std::int64_t depth) const {
-    if (problem_.is_four_bit() || row >= problem_.n || problem_.weight.column_stride != 1) return;
+    if (row >= problem_.n || problem_.weight.column_stride != 1) return;
     const auto* codes =
         static_cast<const std::uint8_t*>(problem_.weight.data) + problem_.weight.offset(row, 0);
+    const int shift = problem_.is_four_bit() ? 1 : 0;
     const std::int64_t end = smaller(depth + panels_.pass_codes(), problem_.k);
-    for (std::int64_t at = depth; at < end; at += kChunk) __builtin_prefetch(codes + at, 0, 2);
-    __builtin_prefetch(codes + end - 1, 0, 2);  // rows need not start on a cache line
+    for (std::int64_t at = depth; at < end; at += kChunk << shift) {
+      __builtin_prefetch(codes + (at >> shift), 0, 2);
+    }
+    __builtin_prefetch(codes + ((end - 1) >> shift), 0, 2);  // rows need not start on a cache line
   }
 
   const Matmul& problem_;

@@ -55,6 +55,82 @@ struct Avx2 {
     return reinterpret_cast<Halves>(_mm256_cvtepi8_epi16(load_half(source)));
   }
 
+  template <int Size>
+  static Floats look_up(const float* table, Ints indices) {
+    const Floats low = _mm256_permutevar8x32_ps(load<Floats>(table), raw(indices));
+    if constexpr (Size <= kLanes) return low;
+    const Floats high = _mm256_permutevar8x32_ps(load<Floats>(table + kLanes), raw(indices));
+    return _mm256_blendv_ps(low, high,
+                            reinterpret_cast<Floats>(reinterpret_cast<Bits>(indices) << 28));
+  }
+
+  // Faster than the gather instruction on most processors.
+  static Floats look_up_bytes(const float* table, const std::uint8_t* at) {
+    return Floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]],
+                  table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
+  }
+
+  static Ints load_code_words(const std::uint8_t* codes) {
+    return splat<Ints>(load<std::int32_t>(codes));
+  }
+
+  // Looks up one byte of 32 entries at a time, which beats the two permutations of `look_up`.
+  template <class Format>
+  class BytePlanes {
+   public:
+    static constexpr bool kPairs = false;
+
+    explicit BytePlanes(const FourBitTable& table) {
+      std::uint8_t planes[kBytes][32];
+      for (int i = 0; i < 32; ++i) {
+        const auto entry = Format::encode(table.at[i % 16]);
+        for (int byte = 0; byte < kBytes; ++byte) {
+          planes[byte][i] = reinterpret_cast<const std::uint8_t*>(&entry)[byte];
+        }
+      }
+      std::memcpy(planes_, planes, sizeof planes);
+    }
+
+    static constexpr int half_byte(int vector, int lane) {
+      const int byte =
+          kBytes == 4 ? vector % 4 * 4 + lane : vector % 4 / 2 * 8 + 2 * lane + vector % 2;
+      return 2 * byte + vector / 4;
+    }
+
+    NARROWBIT_INLINE void decode(const std::uint8_t* codes, Floats (&out)[kCodesPerLane]) const {
+      const auto words = load<Bits>(codes);
+      decode_bytes(raw(words & 0x0F0F0F0F), out);
+      decode_bytes(raw(words >> 4 & 0x0F0F0F0F), out + 4);
+    }
+
+   private:
+    static constexpr int kBytes = sizeof(typename Format::Storage);
+
+    NARROWBIT_INLINE void decode_bytes(__m256i indices, Floats* out) const {
+      __m256i halves[kBytes / 2][2];
+      for (int i = 0; i < kBytes / 2; ++i) {
+        const __m256i low = _mm256_shuffle_epi8(planes_[2 * i], indices);
+        const __m256i high = _mm256_shuffle_epi8(planes_[2 * i + 1], indices);
+        halves[i][0] = _mm256_unpacklo_epi8(low, high);
+        halves[i][1] = _mm256_unpackhi_epi8(low, high);
+      }
+      for (int i = 0; i < 2; ++i, out += 2) {
+        if constexpr (kBytes == 4) {
+          out[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(halves[0][i], halves[1][i]));
+          out[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(halves[0][i], halves[1][i]));
+        } else {
+          out[0] = reinterpret_cast<Floats>(bits(halves[0][i]) << 16);
+          out[1] = reinterpret_cast<Floats>(bits(halves[0][i]) & 0xFFFF0000);
+        }
+      }
+    }
+
+    __m256i planes_[kBytes];
+  };
+
+  using CodeTable = BytePlanes<Float32>;
+  using BFloat16CodeTable = BytePlanes<BFloat16>;
+
   static void store_uint16(std::uint16_t* out, Bits values) {
     store(out, _mm_packus_epi32(_mm256_castsi256_si128(raw(values)),
                                 _mm256_extracti128_si256(raw(values), 1)));

@@ -63,6 +63,90 @@ struct Avx512 {
     return reinterpret_cast<Halves>(_mm512_cvtepi8_epi16(load_half(source)));
   }
 
+  template <int Size>
+  static Floats look_up(const float* table, Ints indices) {
+    return _mm512_permutexvar_ps(raw(indices), load<Floats>(table));
+  }
+
+  // A tree of permutations, which takes half the time of 16 loads or a gather.
+  static Floats look_up_bytes(const float* table, const std::uint8_t* at) {
+    const Ints indices = load_int8(at);
+    Floats parts[8];
+#pragma GCC unroll 8
+    for (Floats& part : parts) {
+      part =
+          _mm512_permutex2var_ps(load<Floats>(table), raw(indices), load<Floats>(table + kLanes));
+      table += 2 * kLanes;
+    }
+#pragma GCC unroll 3
+    for (int half = 4; half > 0; half /= 2) {
+      const __mmask16 upper = _mm512_test_epi32_mask(raw(indices), _mm512_set1_epi32(32 * half));
+#pragma GCC unroll 4
+      for (int i = 0; i < half; ++i)
+        parts[i] = _mm512_mask_blend_ps(upper, parts[i], parts[half + i]);
+    }
+    return parts[0];
+  }
+
+  static Ints load_code_words(const std::uint8_t* codes) {
+    const __m512i first = _mm512_set1_epi32(load<std::int32_t>(codes));
+    return reinterpret_cast<Ints>(
+        _mm512_mask_set1_epi32(first, 0xFF00, load<std::int32_t>(codes + 4)));
+  }
+
+  class CodeTable {
+   public:
+    static constexpr bool kPairs = false;
+
+    explicit CodeTable(const FourBitTable& table) : entries_(load<Floats>(table.at)) {}
+
+    static constexpr int half_byte(int vector, int lane) { return kCodesPerLane * lane + vector; }
+
+    NARROWBIT_INLINE void decode(const std::uint8_t* codes, Floats (&out)[kCodesPerLane]) const {
+      const auto words = load<Bits>(codes);
+#pragma GCC unroll 8
+      for (int i = 0; i < kCodesPerLane; ++i) {
+        out[i] = _mm512_permutexvar_ps(raw(words >> (4 * i)), entries_);
+      }
+    }
+
+   private:
+    Floats entries_;
+  };
+
+  class BFloat16CodeTable {
+   public:
+    static constexpr bool kPairs = true;
+
+    // Twice, since the permutation reads a fifth bit.
+    explicit BFloat16CodeTable(const FourBitTable& table) {
+      for (int i = 0; i < 32; ++i) entries_[i] = BFloat16::encode(table.at[i % 16]);
+    }
+
+    static constexpr int half_byte(int vector, int lane) {
+      return CodeTable::half_byte(vector, lane);
+    }
+
+    NARROWBIT_INLINE void decode(const std::uint8_t* codes,
+                                 Floats (&out)[kCodesPerLane / 2]) const {
+      const auto words = load<Bits>(codes);
+#pragma GCC unroll 4
+      for (int i = 0; i < kCodesPerLane / 2; ++i) {
+        out[i] =
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(raw(words >> (4 * i)), raw(entries_)));
+      }
+    }
+
+    // In assembly, so that the compiler is never told that it may use AVX512-BF16 elsewhere.
+    NARROWBIT_INLINE static Floats add_dot(Floats sums, Floats weights, Floats a) {
+      asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(a));
+      return sums;
+    }
+
+   private:
+    Halves entries_{};
+  };
+
   static void store_uint16(std::uint16_t* out, Bits values) {
     store(out, _mm512_cvtepi32_epi16(raw(values)));
   }

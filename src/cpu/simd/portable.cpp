@@ -12,6 +12,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Bits = std::uint32_t __attribute__((vector_size(16)));
+  using Longs = std::uint64_t __attribute__((vector_size(16)));
 
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 16;
@@ -75,6 +76,55 @@ struct Portable {
     }
   };
 
+  // Entries of a table of Size, up to 16, which has room for a vector. With 16 entries, only the
+  // low four bits of an index count.
+  template <int Size>
+  static Floats look_up(const float* table, Ints indices) {
+    indices &= Size - 1;
+    return Floats{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  }
+
+  // The entries of a table of 256 for kLanes bytes.
+  static Floats look_up_bytes(const float* table, const std::uint8_t* at) {
+    return Floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+  }
+
+  // Reads kLanes 4-bit codes. Lane i has its own at bit 4 * (i % 8), among others.
+  static Ints load_code_words(const std::uint8_t* codes) {
+    return splat<Ints>(std::int32_t{load<std::uint16_t>(codes)});
+  }
+
+  // Looks up all the 4-bit codes of a vector, in whatever order is fastest.
+  class CodeTable {
+   public:
+    // If true, a lane holds two bf16, those of `vector` and `vector + 4`, for a member `add_dot`.
+    static constexpr bool kPairs = false;
+
+    explicit CodeTable(const FourBitTable& table) {
+      for (int byte = 0; byte < 256; ++byte) {
+        const float pair[] = {table.at[byte & 15], table.at[byte >> 4]};
+        pairs_[byte] = load<std::uint64_t>(pair);
+      }
+    }
+
+    // Which half byte of each 128 bits, low halves first, goes to `lane` of the same 128 bits.
+    static constexpr int half_byte(int vector, int lane) { return 4 * vector + lane; }
+
+    NARROWBIT_INLINE void decode(const std::uint8_t* codes, Floats (&out)[kCodesPerLane]) const {
+#pragma GCC unroll 8
+      for (Floats& vector : out) {
+        vector = reinterpret_cast<Floats>(Longs{pairs_[codes[0]], pairs_[codes[1]]});
+        codes += 2;
+      }
+    }
+
+   private:
+    std::uint64_t pairs_[256];
+  };
+
+  // The same, but it may round the table to bf16.
+  using BFloat16CodeTable = CodeTable;
+
   // Each lane must fit.
   static void store_uint16(std::uint16_t* out, Bits values) {
     for (int i = 0; i < kLanes; ++i) out[i] = static_cast<std::uint16_t>(values[i]);
@@ -103,7 +153,6 @@ struct Portable {
 
   // A vector of words from kLanes * kCodesPerWord int8 codes. Weights gain kWeightOffset.
   static Bits load_activation_words(const std::uint8_t* codes) {
-    using Longs = std::uint64_t __attribute__((vector_size(16)));
     const auto bytes = reinterpret_cast<Bytes>(Longs{load<std::uint64_t>(codes)});
     return reinterpret_cast<Bits>(reinterpret_cast<Halves>(double_low_bytes(bytes)) >> 8);
   }

@@ -47,6 +47,12 @@ NARROWBIT_INLINE Vector splat(Lane value) {
 }
 
 template <class V>
+NARROWBIT_INLINE Ints<V> lane_indices() {
+  constexpr std::int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints<V>>(kIndices);
+}
+
+template <class V>
 NARROWBIT_INLINE Ints<V> magnitudes(Floats<V> values) {
   return reinterpret_cast<Ints<V>>(values) & static_cast<std::int32_t>(kMagnitudeMask);
 }

@@ -65,12 +65,13 @@ double decode(std::uint32_t bits, DType dtype) {
   if (dtype == DType::Float32) return std::bit_cast<float>(bits);
   if (dtype == DType::Int32) return static_cast<std::int32_t>(bits);
   if (dtype == DType::Int8) return static_cast<std::int8_t>(bits);
+  if (dtype == DType::UInt8) return bits;
   return format_of(dtype).decode(bits);
 }
 
 std::uint32_t encode(double value, DType dtype) {
   if (dtype == DType::Float32) return std::bit_cast<std::uint32_t>(static_cast<float>(value));
-  if (dtype == DType::Int32) return static_cast<std::int32_t>(value);
+  if (dtype == DType::Int32 || dtype == DType::UInt8) return static_cast<std::int32_t>(value);
   if (dtype != DType::Int8) return format_of(dtype).encode(value);
   if (std::isnan(value)) return 0;
   return static_cast<std::uint8_t>(std::lrint(std::clamp(value, -128.0, 127.0)));
