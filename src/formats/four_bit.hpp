@@ -159,6 +159,7 @@ constexpr NestedTable nested_table() {
 NARROWBIT_INLINE std::uint8_t encode_nested(float unit, const float* table) {
   const int above = larger(count_below<kNestedCodes>(table, unit), 1);
   const float border = (table[above - 1] + table[above]) * 0.5F;
+  // With no branch, which a CPU would mispredict half of the time.
   const int is_tie = static_cast<int>(unit == border);
   return above - 1 + (static_cast<int>(unit > border) | (is_tie & ~above));
 }

@@ -64,7 +64,7 @@ struct Avx2 {
                             reinterpret_cast<Floats>(reinterpret_cast<Bits>(indices) << 28));
   }
 
-  // Faster than the gather instruction on most processors.
+  // Plain loads, as the gather instruction is slow on many processors.
   static Floats look_up_bytes(const float* table, const std::uint8_t* at) {
     return Floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]],
                   table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
@@ -74,7 +74,7 @@ struct Avx2 {
     return splat<Ints>(load<std::int32_t>(codes));
   }
 
-  // Looks up one byte of 32 entries at a time, which beats the two permutations of `look_up`.
+  // Looks up one byte of 32 entries at a time, which takes fewer instructions than `look_up`.
   template <class Format>
   class BytePlanes {
    public:

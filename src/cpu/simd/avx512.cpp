@@ -68,7 +68,7 @@ struct Avx512 {
     return _mm512_permutexvar_ps(raw(indices), load<Floats>(table));
   }
 
-  // A tree of permutations, which takes half the time of 16 loads or a gather.
+  // A tree of permutations, which is faster than 16 loads.
   static Floats look_up_bytes(const float* table, const std::uint8_t* at) {
     const Ints indices = load_int8(at);
     Floats parts[8];
