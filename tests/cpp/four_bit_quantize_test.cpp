@@ -244,8 +244,8 @@ TEST_P(FourBit, DequantizesWithAnyNestedBlockSize) {
 
 TEST_P(FourBit, DequantizesExtremeScales) {
   FourBitTensors tensors = FourBitTensors::random({Fp4, 6, 64, 64});
-  tensors.scales = Tensor::vector(
-      DType::Float32, {0, 0x1p-140, 1e5, Limits::max(), Limits::infinity(), Limits::quiet_NaN()});
+  tensors.scales =
+      Tensor::vector(DType::Float32, {0, 0x1p-140, 1e5, Limits::max(), HUGE_VAL, std::nan("")});
   for (const DType dtype : kFloatTypes) expect_dequantized(tensors, dtype);
 }
 

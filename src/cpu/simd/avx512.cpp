@@ -76,7 +76,7 @@ struct Avx512 {
     for (Floats& part : parts) {
       part =
           _mm512_permutex2var_ps(load<Floats>(table), raw(indices), load<Floats>(table + kLanes));
-      table += 2 * kLanes;
+      table += std::int64_t{2} * kLanes;
     }
 #pragma GCC unroll 3
     for (int half = 4; half > 0; half /= 2) {
