@@ -17,6 +17,12 @@ namespace narrowbit::benchmarks {
 
 using cuda::check;
 
+inline constexpr std::size_t kMiB = 1 << 20;
+// Llama-3.1-8B's four fused layers, its K projection, and two layers of a small model.
+inline constexpr std::int64_t kShapes[][2] = {{6144, 4096},  {4096, 4096}, {28672, 4096},
+                                              {4096, 14336}, {1024, 4096}, {3072, 768},
+                                              {768, 3072}};
+
 class Buffer {
  public:
   explicit Buffer(std::size_t bytes) : bytes_(bytes) {

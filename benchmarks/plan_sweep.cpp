@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cuda/matmul/kernels.hpp"
+#include "cuda/matmul/tile_choice.hpp"
 #include "cuda/quantize/row_choice.hpp"
 #include "gpu_harness.hpp"
 #include "ops/row_problems.hpp"
@@ -19,11 +20,6 @@ namespace {
 using cuda::MatmulKernel;
 using cuda::MatmulPlan;
 using cuda::RowPlan;
-
-constexpr std::size_t kMiB = 1 << 20;
-// Llama-3.1-8B's four fused layers, its K projection, and two layers of a small model.
-constexpr std::int64_t kShapes[][2] = {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336},
-                                       {1024, 4096}, {3072, 768},  {768, 3072}};
 
 // The first is the library's choice.
 std::vector<MatmulPlan> matmul_plans(const Matmul& problem) {

@@ -45,6 +45,7 @@ if [[ $part != tests ]]; then
   bench() { "$python" -m narrowbit bench "$@"; }
   {
     bench linear --scheme int8 fp8 fp8-block int8-weight
+    bench 4bit
     bench smoothquant -m 1 8 16 32 48 64 128 256 1024 8192 16384
   } | tee "$results/benchmarks.md"
 fi

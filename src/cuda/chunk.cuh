@@ -26,6 +26,19 @@ struct alignas(16) Chunk {
     return chunk;
   }
 
+  __device__ static Chunk encode(const float (&values)[kSize]) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      if constexpr (std::is_same_v<Format, Float32>) {
+        chunk.words[i] = bits_of(values[i]), chunk.words[i + 1] = bits_of(values[i + 1]);
+      } else {
+        chunk.words[i / 2] = ptx::pack_pair<Format>(values[i], values[i + 1]);
+      }
+    }
+    return chunk;
+  }
+
   __device__ void decode(float (&values)[kSize]) const {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {

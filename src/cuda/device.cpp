@@ -16,6 +16,7 @@ namespace {
 struct Gpu {
   int multiprocessors = 0;
   int compute_capability = 0;
+  int shared_bytes = 0;
 };
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -32,7 +33,8 @@ const std::vector<Gpu>& gpus() {
     for (int device = 0; device < count; ++device) {
       list[device] = {attribute(cudaDevAttrMultiProcessorCount, device),
                       10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                          attribute(cudaDevAttrComputeCapabilityMinor, device)};
+                          attribute(cudaDevAttrComputeCapabilityMinor, device),
+                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
     }
     return list;
   }();
@@ -106,7 +108,7 @@ Hardware hardware(int device) {
                              std::to_string(gpu.compute_capability) +
                              ", but narrowbit needs sm_80 or newer");
   }
-  return {gpu.multiprocessors, uses_hopper_path(gpu)};
+  return {gpu.multiprocessors, uses_hopper_path(gpu), gpu.shared_bytes};
 }
 
 bool has_fp8_matmul(int device) { return hardware(device).hopper; }

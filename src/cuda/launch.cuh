@@ -20,6 +20,9 @@ struct LaunchShape {
   int cluster = 1;
 };
 
+// The same in every lane, and known to the compiler to be so.
+__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+
 // On Hopper a kernel may start while the one before it in the stream still runs, which hides launch
 // latency. So every kernel calls this before it reads or writes global memory.
 __device__ inline void await_previous_kernel() {
@@ -50,10 +53,8 @@ void allow_large_shared_memory(int device) {
   static std::atomic<std::uint64_t> allowed_devices = 0;
   const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
   if ((allowed_devices.load() & bit) != 0) return;
-  int limit = 0;
-  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-        "reading the shared memory limit");
-  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             hardware(device).shared_bytes),
         "raising the shared memory limit");
   allowed_devices |= bit;
 }

@@ -1,5 +1,9 @@
 # Kernel choice is plain C++, so every build has it and can test it.
-target_sources(narrowbit PRIVATE src/cuda/matmul/tile_choice.cpp src/cuda/quantize/row_choice.cpp)
+target_sources(narrowbit PRIVATE
+  src/cuda/matmul/four_bit_choice.cpp
+  src/cuda/matmul/plan.cpp
+  src/cuda/matmul/tile_choice.cpp
+  src/cuda/quantize/row_choice.cpp)
 
 if(NOT NARROWBIT_HAS_CUDA)
   target_sources(narrowbit PRIVATE src/cuda/no_cuda.cpp)
@@ -7,11 +11,17 @@ if(NOT NARROWBIT_HAS_CUDA)
 endif()
 
 set(portable_kernels
+  src/cuda/four_bit/dequantize.cu
+  src/cuda/four_bit/nesting.cu
+  src/cuda/four_bit/quantize.cu
+  src/cuda/matmul/four_bit_general.cu
+  src/cuda/matmul/four_bit_sliced.cu
   src/cuda/matmul/sm80.cu
   src/cuda/quantize/blocks.cu
   src/cuda/quantize/rows.cu
   src/cuda/statistics.cu)
 set(hopper_kernels
+  src/cuda/matmul/sm90_four_bit.cu
   src/cuda/matmul/sm90_persistent.cu
   src/cuda/matmul/sm90_split.cu)
 target_sources(narrowbit PRIVATE ${portable_kernels} ${hopper_kernels}

@@ -2,13 +2,16 @@
 #pragma once
 
 #include "cuda/backend.hpp"
-#include "cuda/matmul/tile_choice.hpp"
+#include "cuda/matmul/plan.hpp"
 
 namespace narrowbit::cuda {
 
 void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_sm90_split(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue queue);
+void run_sm90_four_bit(const Matmul& problem, const MatmulPlan& plan, Queue queue);
+void run_four_bit_sliced(const Matmul& problem, const MatmulPlan& plan, Queue queue);
+void run_four_bit_general(const Matmul& problem, Queue queue);
 
 void run(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 

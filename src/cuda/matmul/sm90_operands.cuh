@@ -1,5 +1,6 @@
-// The main loop of a consumer warpgroup for each pair of formats. `multiply` drains `blocks` stages
-// (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens, which start at 0.
+// The main loop of a consumer warpgroup for each pair of 8-bit formats. `multiply` drains `blocks`
+// stages (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens, which start
+// at 0.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ namespace narrowbit::cuda {
 
 template <class Ring>
 __device__ const char* warpgroup_weights(const Ring& ring, int warpgroup) {
-  return ring.weights() + warpgroup * kWarpgroupChannels * kStageDepth;
+  return ring.weights() + warpgroup * kWarpgroupChannels * kSwizzleBytes;
 }
 
 // Starts the MMAs of one stage of 8-bit operands.
@@ -49,8 +50,7 @@ __device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums
 
 struct Int8Product {
   using Sum = std::int32_t;
-  static constexpr int kTokenBytes = 1;
-  static constexpr bool kBlockScales = false;
+  static constexpr StageShape kStage = eight_bit_stage(1, false);
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
@@ -64,8 +64,7 @@ struct Int8Product {
 // loses nothing, in half the registers of an fp32 total, which the widest tile could not spare.
 struct Fp8Product {
   using Sum = float;
-  static constexpr int kTokenBytes = 1;
-  static constexpr bool kBlockScales = false;
+  static constexpr StageShape kStage = eight_bit_stage(1, false);
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan& plan,
@@ -103,8 +102,7 @@ struct Fp8Product {
 // Each stage's product is scaled into an fp32 total.
 struct Fp8BlockProduct {
   using Sum = float;
-  static constexpr int kTokenBytes = 1;
-  static constexpr bool kBlockScales = true;
+  static constexpr StageShape kStage = eight_bit_stage(1, true);
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
@@ -141,13 +139,12 @@ struct Fp8BlockProduct {
 template <class Half, class Code>
 struct WeightOnlyProduct {
   using Sum = float;
-  static constexpr int kTokenBytes = 2;
-  static constexpr bool kBlockScales = false;
+  static constexpr StageShape kStage = eight_bit_stage(2, false);
 
   // Of the 16 codes of `step`, the MMA wants numbers 2t, 2t + 1, 2t + 8 and 2t + 9 in lane t of 4.
   __device__ static std::uint32_t read_codes(const char* weights, int row, int step) {
     const int t = threadIdx.x % 4;
-    const auto* words = reinterpret_cast<const std::uint32_t*>(weights + row * kStageDepth +
+    const auto* words = reinterpret_cast<const std::uint32_t*>(weights + row * kSwizzleBytes +
                                                                (step ^ (row % 8)) * 16);
     return __byte_perm(words[t / 2], words[t / 2 + 2], t % 2 == 0 ? 0x5410 : 0x7632);
   }
@@ -170,16 +167,7 @@ struct WeightOnlyProduct {
                                            read_codes(ring.weights(), row + 8, 4 * half + step),
                                            fragments[half][step]);
         }
-#pragma unroll
-        for (auto& fragment : fragments[half]) ptx::pin(fragment);
-        const auto tokens = ptx::SwizzledTile::at(ring.tokens(half));
-        ptx::begin_wgmmas();
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-          ptx::wgmma(Half{}, sums, fragments[half][step], tokens.step(step), true);
-        }
-        ptx::commit_wgmmas();
-        ptx::await_wgmmas<1>();
+        start_half_stage<Half>(ring, half, fragments[half], sums);
         if (half == 0 && running >= 0) ring.release(running);
       }
       running = ring.advance();

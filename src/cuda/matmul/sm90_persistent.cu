@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class Operands, int Tokens>
 bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
-  if constexpr (Operands::kBlockScales && Tokens > 128) {
+  if constexpr (Operands::kStage.block_scales && Tokens > 128) {
     return false;  // a second set of sums would not fit in registers
   } else {
     if (plan.tokens != Tokens) return false;
@@ -159,7 +159,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queu
                                                      hardware(queue.device).multiprocessors / 2);
     launch<sm90_persistent_matmul<Operands, Tokens>>(
         {dim3(2 * pairs), kThreads, shared_bytes(problem, plan), 2}, queue,
-        OperandMaps(problem, kChannels, Tokens, true),
+        OperandMaps(problem, Operands::kStage, kChannels, Tokens, true),
         swizzled_tile_map(problem.out, problem.m, problem.n, kPassTokens), problem, plan);
     return true;
   }

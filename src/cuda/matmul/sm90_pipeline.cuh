@@ -7,15 +7,15 @@
 #include <cstdint>
 
 #include "cuda/matmul/epilogue.cuh"
+#include "cuda/matmul/plan.hpp"
 #include "cuda/matmul/tensor_map.hpp"
-#include "cuda/matmul/tile_choice.hpp"
 #include "cuda/ptx/sm90_tma.cuh"
+#include "cuda/ptx/sm90_wgmma.cuh"
 
 namespace narrowbit::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kWarpgroupChannels = 64;
-inline constexpr int kStageDepth = 128;
 
 struct OperandMaps {
   CUtensorMap weights;
@@ -24,10 +24,11 @@ struct OperandMaps {
 
   // TMA zero-fills a row more slowly than it reads one, so with few tokens only those are loaded.
   // The tile's other rows hold leftovers, which reach only sums that are never written.
-  OperandMaps(const Matmul& problem, int channels, int tile_tokens, bool paired) {
+  OperandMaps(const Matmul& problem, StageShape stage, int channels, int tile_tokens, bool paired) {
     const std::int64_t rows = smaller<std::int64_t>(problem.m, tile_tokens);
     token_rows = paired ? round_up(ceil_div(rows, 2), 8) : rows;  // the swizzle repeats after 8
-    weights = swizzled_tile_map(problem.weight, problem.n, problem.k, channels);
+    const std::int64_t row_bytes = problem.k * stage.weight_bytes / kStageDepth;
+    weights = swizzled_tile_map(problem.weight, problem.n, row_bytes, channels, stage.weight_bytes);
     tokens = swizzled_tile_map(problem.a, problem.m, problem.k, token_rows);
   }
 
@@ -50,8 +51,14 @@ struct Header {
   ptx::Barrier terms_drained;
 };
 
-// The same in every lane, and known to the compiler to be so.
-__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+// Where a consumer's work begins, for the products that need more than their stages.
+struct ConsumerStart {
+  char* tables;
+  int consumers;
+  int tile_channel;
+  int warp_row;
+  int block;
+};
 
 // One thread's place in the ring. With `Paired`, two blocks of a cluster each load half of the
 // tokens for both, so a stage is free only when both have read it.
@@ -60,33 +67,38 @@ class Pipeline {
  public:
   static constexpr int kTokens = Tokens;
   static constexpr int kConsumerWarps = Channels / kWarpgroupChannels * 4;
-  static constexpr int kTileBytes = (Channels + Tokens * Operands::kTokenBytes) * kStageDepth;
-  static constexpr int kStageBytes =
-      sm90_stage_bytes(Channels, Tokens, Operands::kTokenBytes, Operands::kBlockScales);
+  static constexpr StageShape kStage = Operands::kStage;
+  static constexpr int kStageBytes = kStage.bytes(Channels, Tokens);
   static_assert(sizeof(Header<Channels, Tokens>) <= kSm90HeaderBytes);
-  static_assert(!Operands::kBlockScales || (Channels + Tokens) * 4 <= kSm90BlockScaleBytes);
+  static_assert(!kStage.block_scales || (Channels + Tokens) * 4 <= kSm90BlockScaleBytes);
 
-  __device__ Pipeline(Header<Channels, Tokens>& header, char* ring, int stages)
-      : header_(header), ring_(ring), stages_(stages) {}
+  // The ring is `stages` of those that start at `memory`, from `first_stage` on.
+  __device__ Pipeline(Header<Channels, Tokens>& header, char* memory, int stages,
+                      int first_stage = 0)
+      : header_(header),
+        ring_(memory),
+        first_stage_(first_stage),
+        end_stage_(first_stage + stages) {}
 
   // By one thread, before a barrier over all that use the ring.
   __device__ void init_barriers() {
-    for (int i = 0; i < stages_; ++i) {
-      header_.filled[i].init(1 + (Operands::kBlockScales ? kWarpSize : 0));
+    for (int i = first_stage_; i < end_stage_; ++i) {
+      header_.filled[i].init(1 + (kStage.block_scales ? kWarpSize : 0));
       header_.drained[i].init(kConsumerWarps * (Paired ? 2 : 1));
     }
-    header_.terms_filled.init(kWarpSize);
-    header_.terms_drained.init(kConsumerWarps);
+    if constexpr (Paired) {
+      header_.terms_filled.init(kWarpSize);
+      header_.terms_drained.init(kConsumerWarps);
+    }
     ptx::Barrier::publish();
   }
 
   __device__ char* weights() const { return ring_ + stage_ * kStageBytes; }
-  // 16-bit tokens come as two tiles of 64 values.
-  __device__ char* tokens(int half = 0) const {
-    return weights() + (Channels + half * Tokens) * kStageDepth;
+  __device__ char* tokens(int tile = 0) const {
+    return weights() + Channels * kStage.weight_bytes + tile * Tokens * kSwizzleBytes;
   }
   __device__ float* channel_scales() const {
-    return reinterpret_cast<float*>(weights() + kTileBytes);
+    return reinterpret_cast<float*>(tokens(kStage.token_tiles));
   }
   __device__ float* token_scales() const { return channel_scales() + Channels; }
 
@@ -98,25 +110,28 @@ class Pipeline {
     const int lane = threadIdx.x % kWarpSize;
     if (lane == 0) {
       const int token_rows = maps.token_rows * (Paired ? 2 : 1);
-      filled.arrive_expecting((Channels + token_rows * Operands::kTokenBytes) * kStageDepth);
+      filled.arrive_expecting(Channels * kStage.weight_bytes +
+                              token_rows * kStage.token_tiles * kSwizzleBytes);
       if (problem.m <= Tokens) {
-        ptx::stream_tile(weights(), maps.weights, origin.channel, block * kStageDepth, filled);
+        ptx::stream_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes,
+                         filled);
       } else {
-        ptx::load_tile(weights(), maps.weights, origin.channel, block * kStageDepth, filled);
+        ptx::load_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes,
+                       filled);
       }
 #pragma unroll
-      for (int half = 0; half < Operands::kTokenBytes; ++half) {
-        const int column = block * kStageDepth + half * kStageDepth / 2;
+      for (int tile = 0; tile < kStage.token_tiles; ++tile) {
+        const int column = block * kStageDepth + tile * kStageDepth / kStage.token_tiles;
         if constexpr (Paired) {
           const int row = pair_rank * maps.token_rows;
-          ptx::load_tile_for_pair(tokens(half) + row * kStageDepth, maps.tokens, origin.token + row,
-                                  column, filled);
+          ptx::load_tile_for_pair(tokens(tile) + row * kSwizzleBytes, maps.tokens,
+                                  origin.token + row, column, filled);
         } else {
-          ptx::load_tile(tokens(half), maps.tokens, origin.token, column, filled);
+          ptx::load_tile(tokens(tile), maps.tokens, origin.token, column, filled);
         }
       }
     }
-    if constexpr (Operands::kBlockScales) {
+    if constexpr (kStage.block_scales) {
 #pragma unroll
       for (int i = lane; i < Channels; i += kWarpSize) {
         const std::int64_t row = smaller(origin.channel + i, problem.n - 1);
@@ -138,7 +153,7 @@ class Pipeline {
   // Returns the stage that is left behind, to release once its MMAs are done.
   __device__ int advance() {
     const int left = stage_;
-    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+    if (++stage_ == end_stage_) stage_ = first_stage_, phase_ ^= 1;
     return left;
   }
 
@@ -155,9 +170,25 @@ class Pipeline {
  private:
   Header<Channels, Tokens>& header_;
   char* ring_;
-  int stages_;
-  int stage_ = 0;
+  int first_stage_;
+  int end_stage_;
+  int stage_ = first_stage_;
   int phase_ = 0;
 };
+
+// Starts the MMAs of 64 weights that were decoded in registers, and waits for those before them.
+template <class Half, class Ring, class Sums>
+__device__ void start_half_stage(const Ring& ring, int half, std::uint32_t (&fragments)[4][4],
+                                 Sums& sums) {
+#pragma unroll
+  for (auto& fragment : fragments) ptx::pin(fragment);
+  const auto tokens = ptx::SwizzledTile::at(ring.tokens(half));
+  ptx::begin_wgmmas();
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    ptx::wgmma(Half{}, sums, fragments[step], tokens.step(step), true);
+  ptx::commit_wgmmas();
+  ptx::await_wgmmas<1>();
+}
 
 }  // namespace narrowbit::cuda

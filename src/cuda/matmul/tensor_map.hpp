@@ -9,8 +9,9 @@
 
 namespace narrowbit::cuda {
 
-// Tiles are `tile_rows` rows of 128 bytes, in the 128-byte swizzle. Elements have 8 or 16 bits.
+// Tiles are `tile_rows` rows of 64 or 128 bytes, in the swizzle of that width. Elements have 8 or
+// 16 bits.
 CUtensorMap swizzled_tile_map(const Matrix& matrix, std::int64_t rows, std::int64_t columns,
-                              int tile_rows);
+                              int tile_rows, int tile_bytes = 128);
 
 }  // namespace narrowbit::cuda

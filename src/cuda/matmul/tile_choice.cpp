@@ -3,19 +3,10 @@
 #include <bit>
 #include <limits>
 
+#include "cuda/matmul/four_bit_choice.hpp"
+
 namespace narrowbit::cuda {
 namespace {
-
-int stage_bytes(const Matmul& problem, const MatmulPlan& plan) {
-  return sm90_stage_bytes(plan.channels, plan.tokens, element_bytes(problem.a.dtype),
-                          problem.scales_vary_along_k());
-}
-
-bool tma_can_address(const Matrix& matrix, std::int64_t rows, std::int64_t columns) {
-  constexpr std::int64_t kMaxSize = INT32_MAX - 4096;  // a tile may overhang the edge
-  return has_aligned_rows(matrix) && rows <= kMaxSize && columns <= kMaxSize &&
-         matrix.row_stride >= columns && matrix.row_stride < (std::int64_t{1} << 38);
-}
 
 bool sm90_supports(const Matmul& problem) {
   return problem.k > 0 && problem.a.dtype != DType::Float32 &&
@@ -60,7 +51,7 @@ double estimate(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
   const double latency = problem.is_weight_only()        ? 0.35
                          : problem.scales_vary_along_k() ? 0.25
                                                          : 0.14;
-  const auto stages = static_cast<double>(ceil_div(ceil_div(problem.k, 128), plan.splits));
+  const auto stages = static_cast<double>(ceil_div(ceil_div(problem.k, kStageDepth), plan.splits));
   const double main_loop = stages * larger(waves * larger(multiplying, loading), latency);
   const double reading_weights =
       static_cast<double>(problem.n) * static_cast<double>(problem.k) / 3e6;
@@ -71,8 +62,9 @@ double estimate(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
 }
 
 int ring_stages(const Matmul& problem, const MatmulPlan& plan, const Hardware& hardware) {
+  const int stage_bytes = stage_shape(problem).bytes(plan.channels, plan.tokens);
   const auto fitting = [&](int bytes) {
-    return smaller((bytes - kSm90HeaderBytes) / stage_bytes(problem, plan), kUsefulStages);
+    return smaller((bytes - kSm90HeaderBytes) / stage_bytes, kUsefulStages);
   };
   if (plan.kernel == MatmulKernel::Sm90Persistent)
     return fitting(kSm90SharedBytes - kSm90StagingBytes);
@@ -93,7 +85,7 @@ MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
   const auto narrowest =
       static_cast<int>(std::bit_ceil<std::uint64_t>(clamped<std::int64_t>(problem.m, 16, 64)));
   for (const int splits : {1, 2, 3, 4, 6, kSm90MaxSplits}) {
-    if (splits > ceil_div(problem.k, 128)) break;
+    if (splits > ceil_div(problem.k, kStageDepth)) break;
     consider(MatmulKernel::Sm90Split, 64, narrowest, splits);
     if (problem.m <= 64) continue;
     consider(MatmulKernel::Sm90Split, 64, 128, splits);
@@ -110,36 +102,13 @@ MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
 
 }  // namespace
 
-bool has_aligned_rows(const Matrix& matrix) {
-  return matrix.column_stride == 1 && reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
-         matrix.row_stride * element_bytes(matrix.dtype) % 16 == 0;
-}
-
-int shared_bytes(const Matmul& problem, const MatmulPlan& plan) {
-  const int ring = plan.stages * stage_bytes(problem, plan);
-  if (plan.kernel == MatmulKernel::Sm90Persistent)
-    return kSm90HeaderBytes + kSm90StagingBytes + ring;
-  return kSm90HeaderBytes + larger(ring, plan.tokens * (plan.channels + 4) * 4);
-}
-
 MatmulPlan choose_matmul_plan(const Matmul& problem, const Hardware& hardware) {
+  if (problem.is_four_bit()) return choose_four_bit_plan(problem, hardware);
   if (!hardware.hopper || !sm90_supports(problem)) {
     return problem.m <= 64 ? MatmulPlan{MatmulKernel::Sm80, 32, 16}
                            : MatmulPlan{MatmulKernel::Sm80, 128, 128};
   }
   return choose_sm90_plan(problem, hardware);
-}
-
-std::string to_string(const Matmul& problem, const MatmulPlan& plan) {
-  constexpr const char* kNames[] = {"sm80 mma", "sm90 wgmma", "sm90 persistent wgmma"};
-  std::string text = kNames[static_cast<int>(plan.kernel)];
-  text += ", " + to_string(problem.a.dtype) + " x " + to_string(problem.weight.dtype);
-  if (problem.scales_vary_along_k()) text += " with block scales";
-  text += ", " + std::to_string(plan.tokens) + "x" + std::to_string(plan.channels) + " tiles";
-  if (plan.splits > 1) text += ", K split " + std::to_string(plan.splits) + " ways";
-  if (!has_aligned_rows(problem.a) || !has_aligned_rows(problem.weight))
-    text += ", unaligned loads";
-  return text;
 }
 
 }  // namespace narrowbit::cuda

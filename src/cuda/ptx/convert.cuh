@@ -81,6 +81,25 @@ __device__ std::uint32_t fma_pair(std::uint32_t a, std::uint32_t b, std::uint32_
   return result;
 }
 
+// sm_80 has only the fused form for bf16.
+template <class Half>
+__device__ std::uint32_t multiply_pair(std::uint32_t a, std::uint32_t b) {
+  return fma_pair<Half>(a, b, 0x80008000);
+}
+
+template <class Half>
+__device__ std::uint32_t add_pair(std::uint32_t a, std::uint32_t b) {
+  return fma_pair<Half>(a, std::is_same_v<Half, Float16> ? 0x3C003C00 : 0x3F803F80, b);
+}
+
+// Written so that it becomes a modifier of the instruction that uses it.
+__device__ inline std::uint32_t repeat_half(std::uint32_t pair, bool upper) {
+  std::uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(upper ? high : low));
+  return pair;
+}
+
 // Decodes codes 0 and 1 (or with `Upper` 2 and 3) of a word to a pair of 16-bit floats, exactly.
 template <class Code, class Half, bool Upper>
 __device__ std::uint32_t decode_pair(std::uint32_t word) {

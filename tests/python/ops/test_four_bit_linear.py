@@ -17,6 +17,7 @@ from four_bit_reference import (
     with_each_tensor,
 )
 from narrowbit import ops
+from narrowbit.ops import _four_bit_linear
 from op_reference import FLOATS, activations, assert_same_bits
 
 # Either side of the counts at which kernels or their tiles change.
@@ -64,15 +65,9 @@ GPU_SHAPES = [
 
 
 @pytest.fixture(autouse=True)
-def _fp32_sums_in_pytorch():
-    """Many rows may go to PyTorch's float product, which follows PyTorch's settings."""
-    flags = [f"allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")]
-    before = {flag: getattr(torch.backends.cuda.matmul, flag) for flag in flags}
-    for flag in flags:
-        setattr(torch.backends.cuda.matmul, flag, False)
-    yield
-    for flag, value in before.items():
-        setattr(torch.backends.cuda.matmul, flag, value)
+def _always_our_kernels(monkeypatch):
+    """C++ callers get them for any number of rows, where Python may turn to PyTorch's product."""
+    monkeypatch.setattr(_four_bit_linear, "_FEW_ROWS", 2**31)
 
 
 class Integers:
@@ -180,6 +175,18 @@ def test_large_layers(backend, shape, data):
 @pytest.mark.parametrize("shape", [(4096, 4096, 64), (1160, 1152, 128)], ids=str)
 def test_thousands_of_rows(backend, shape):
     sweep(Integers, shape, backend, MAIN_KINDS, rows=[257, 1024, 4099])
+
+
+@pytest.mark.parametrize("backend", ["cuda", "cuda-sm80"], indirect=True)
+@pytest.mark.parametrize("shape", [(70, 333, 32), (1160, 1152, 128)], ids=str)
+def test_many_rows_through_pytorchs_product(backend, shape, monkeypatch):
+    monkeypatch.undo()
+    for name in ("fp16", "bf16"):
+        flag = f"allow_{name}_reduced_precision_reduction"
+        monkeypatch.setattr(torch.backends.cuda.matmul, flag, False)
+    x = torch.ones(4099, shape[1], dtype=torch.bfloat16, device=backend)
+    assert "PyTorch" in ops.linear_4bit_kernel(x, random_weight("nf4", shape[:2], 64, backend))
+    sweep(Gaussian, shape, backend, rows=[33, 4099])
 
 
 def test_a_long_sum(backend):
