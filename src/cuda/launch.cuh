@@ -24,7 +24,8 @@ struct LaunchShape {
 __device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
 
 // On Hopper a kernel may start while the one before it in the stream still runs, which hides launch
-// latency. So every kernel calls this before it reads or writes global memory.
+// latency. So every kernel calls this before it reads or writes global memory; a prefetch into L2
+// may come first.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

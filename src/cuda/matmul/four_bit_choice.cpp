@@ -14,7 +14,7 @@ bool tensor_cores_support(const Matmul& problem) {
   return problem.k > 0 && problem.k % kChunkDepth == 0 && problem.a.dtype != DType::Float32 &&
          tma_can_address(problem.a, problem.m, problem.k) &&
          tma_can_address(problem.weight, problem.n, problem.k / 2) &&
-         problem.n * (problem.k / kChunkDepth) <= UINT32_MAX;
+         problem.n * (problem.k / kChunkDepth) <= INT32_MAX;
 }
 
 // The fewest warps that take the fewest turns, unless shared memory holds fewer still.

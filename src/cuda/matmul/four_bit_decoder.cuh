@@ -130,7 +130,7 @@ class FourBitDecoder {
     }
   }
 
-  // `chunk` counts from the start of any earlier window.
+  // `chunk` counts from the start of this window, or of an earlier one.
   __device__ Factors factors(int chunk) const {
     const int unit = chunk >> unit_shift_;
     return {__shfl_sync(kWholeWarp, window_.scales, unit, 4),

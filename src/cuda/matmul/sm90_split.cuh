@@ -118,7 +118,9 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
 
 template <class Operands, int Channels, int Tokens, int Crews = 1>
 bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
-  if (plan.channels != Channels || plan.tokens != Tokens || plan.crews != Crews) return false;
+  if (plan.channels != Channels || plan.tokens != Tokens || plan.crews != Crews ||
+      plan.splits * Crews > kSm90MaxSplits)
+    return false;
   const LaunchShape shape{dim3(tile_count(problem, Channels, Tokens) * plan.splits),
                           kSplitThreads<Channels, Crews>, shared_bytes(problem, plan), plan.splits};
   launch<sm90_split_matmul<Operands, Channels, Tokens, Crews>>(
