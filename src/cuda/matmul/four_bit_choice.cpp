@@ -48,10 +48,11 @@ int resident_blocks(const MatmulPlan& plan, std::int64_t load) {
 }
 
 int ring_stages(const MatmulPlan& plan, int resident) {
-  // A block that is alone leaves L1 some room for the scales.
-  const int budget = resident > 1 ? kSm90SharedBytes / resident - kBlockOverheadBytes : 195 * 1024;
+  const int budget = kSm90SharedBytes / resident - (resident > 1 ? kBlockOverheadBytes : 0);
   const int stage = plan.crews * kFourBitStage.bytes(plan.channels, plan.tokens);
-  return smaller((budget - kSm90HeaderBytes - kDecodeTableBytes) / stage, 4);
+  // A fourth stage of the largest tile would leave L1 no room for the scales.
+  const int useful = plan.channels == 128 && plan.tokens == 128 ? 3 : 4;
+  return smaller((budget - kSm90HeaderBytes - kDecodeTableBytes) / stage, useful);
 }
 
 // Microseconds, near enough to rank plans.
@@ -64,16 +65,16 @@ double estimate(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
       ceil_div(ceil_div(problem.k, kStageDepth), std::int64_t{plan.splits} * plan.crews));
 
   const double work =
-      plan.crews * (plan.channels / 64.0 * (0.044 + 0.0014 * plan.tokens) + 0.0021 * rows);
-  const double latency = 0.44 + 0.0003 * plan.tokens;
+      plan.crews * (plan.channels / 64.0 * (0.11 + 0.00083 * plan.tokens) + 0.0018 * rows);
+  const double latency = 0.44 + 0.00068 * plan.tokens;
   const double main_loop = stages * larger(load * work, waves * latency);
   const double reading_weights =
       static_cast<double>(problem.n) * static_cast<double>(problem.k) / 5.6e6;
 
-  const double epilogue = 2e-4 * plan.channels * rows * plan.crews;
-  const double reduction = plan.splits > 1 ? 0.92 + 0.04 * plan.splits : 0;
+  const double epilogue = 2.5e-4 * plan.channels * rows;
+  const double reduction = plan.splits > 1 ? 0.9 + 0.02 * plan.splits : 0;
   return larger(main_loop, reading_weights) + 0.1 * main_loop + load * (epilogue + reduction) +
-         1.7 * waves;
+         1.8 * waves;
 }
 
 MatmulPlan sm90_plan(const Matmul& problem, const Hardware& hardware) {
@@ -101,15 +102,16 @@ MatmulPlan sm90_plan(const Matmul& problem, const Hardware& hardware) {
 MatmulPlan choose_four_bit_plan(const Matmul& problem, const Hardware& hardware) {
   if (!tensor_cores_support(problem))
     return {MatmulKernel::FourBitGeneral, kGeneralTile, kGeneralTile};
-  // Each of the sliced kernel's blocks loads every token, which only a small layer makes up for.
-  const bool is_small = problem.n * problem.k <= std::int64_t{1} << 22;
-  const bool sliced = !hardware.hopper || problem.m <= (is_small ? 16 : 8);
+  // Each of the sliced kernel's blocks loads every token. Only a narrow layer makes up for 16 of
+  // them, since the other kernel has too few tiles there to fill the GPU.
+  const bool is_narrow = problem.n <= 1024 && problem.k <= 4096;
+  const bool sliced = !hardware.hopper || problem.m <= (is_narrow ? 16 : 8);
   return sliced ? sliced_plan(problem, hardware) : sm90_plan(problem, hardware);
 }
 
 bool dequantizing_is_faster(const Matmul& problem, const Hardware& hardware) {
   if (!tensor_cores_support(problem)) return problem.m > 16;
-  return problem.m > (hardware.hopper ? 1024 : 96);
+  return problem.m > (hardware.hopper ? 896 : 96);
 }
 
 }  // namespace narrowbit::cuda

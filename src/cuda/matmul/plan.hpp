@@ -80,7 +80,7 @@ struct FourBitTile {
 // The shapes in which the split kernel is built for 4-bit weights.
 inline constexpr FourBitTile kSm90FourBitTiles[] = {
     {64, 16, 1}, {64, 16, 4}, {128, 16, 1}, {64, 32, 1},  {64, 32, 4},  {128, 32, 1},
-    {64, 64, 1}, {64, 64, 3}, {128, 64, 1}, {64, 128, 1}, {64, 128, 2}, {128, 128, 1}};
+    {64, 64, 1}, {64, 64, 3}, {128, 64, 1}, {64, 128, 1}, {128, 128, 1}};
 
 StageShape stage_shape(const Matmul& problem);
 
