@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightRenaming, WeightTransform, dot_natural_key
+from transformers.core_model_loading import WeightTransform, dot_natural_key
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -73,10 +73,8 @@ class Quantizer(HfQuantizer):
         format = choose_format(quantized_layers(model).values(), self.quantization_config.format)
         model.config.quantization_config = format.write(describe(model))
 
-    def update_weight_conversions(self, rules: list[WeightTransform]) -> list[WeightTransform]:
-        """Our renamings come before the model's own, and our converters after."""
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        return [*renamings, *rules, *self._rules[len(renamings) :]]
+    def get_weight_conversions(self) -> list[WeightTransform]:
+        return self._rules
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         files, block = options["checkpoint_files"], self.quantization_config.stored

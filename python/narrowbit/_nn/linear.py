@@ -27,6 +27,8 @@ class QuantizedLinear(nn.Linear):
     It derives from `nn.Linear` because that is how PEFT and others find linear layers.
     """
 
+    _is_hf_initialized = True  # or transformers would fill it at random, as any nn.Linear
+
     weight_scale: nn.Parameter
     input_scale: nn.Parameter | None
     bias: nn.Parameter | None  # type: ignore[assignment]
@@ -126,6 +128,11 @@ class QuantizedLinear(nn.Linear):
 
     def reset_parameters(self) -> None:
         raise TypeError("QuantizedLinear cannot be initialized at random; quantize a float layer")
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise TypeError(
+            "nn.DataParallel cannot replicate a QuantizedLinear; run one process for each GPU"
+        )
 
     def extra_repr(self) -> str:
         return (

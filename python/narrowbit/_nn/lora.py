@@ -67,7 +67,8 @@ class QuantizedLoraLinear(lora.Linear):
         with torch.no_grad():
             _assign(base, self._merged_state(base, unmerged, [*self.merged_adapters, *names]))
         warnings.warn(
-            "Merging LoRA rounds each quantized weight again, which loses part of the adapter",
+            "Merging LoRA rounds each quantized weight again, which can undo most of the training. "
+            "To keep it, merge the adapter into the float model and quantize that.",
             stacklevel=1,
         )
         self._unmerged_state = unmerged

@@ -60,5 +60,5 @@ def test_lora_follows_the_loss_curve_on_bitsandbytes(root, ids):
     here = lora_losses(narrowbit.load(root / "ours" / "our nf4"), ids[:, :48])
     there = torch.load(root / "results.pt")["lora"]
     print(f"losses here {here}, there {there}")
-    assert here == pytest.approx(there, abs=0.01)
+    assert here == pytest.approx(there, abs=0.001)
     assert here[-1] < here[0] - 0.5

@@ -64,6 +64,16 @@ def test_a_whole_model_compiles_to_one_graph(scheme, device):
     torch.testing.assert_close(compiled(ids).logits, model(ids).logits, atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "nf4"])
+@torch.no_grad()
+def test_transformers_does_not_initialize_the_layers_again(scheme):
+    """It does so to any model that becomes a part of a new one."""
+    model, ids = narrowbit.quantize(tiny_model(), scheme), token_ids()
+    expected = model(ids).logits
+    model.init_weights()
+    assert torch.equal(model(ids).logits, expected)
+
+
 def test_float_weights_are_released():
     model = tiny_model()
     weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)

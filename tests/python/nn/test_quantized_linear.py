@@ -230,6 +230,16 @@ def test_from_float_names_a_bad_argument(scheme, input_scale, message):
         QuantizedLinear.from_float(nn.Linear(4, 4), scheme, input_scale=input_scale)
 
 
+def test_what_only_suits_a_float_layer_is_refused():
+    layer = quantized("fp8")
+    with pytest.raises(TypeError, match="cannot be initialized at random"):
+        layer.reset_parameters()
+    with pytest.raises(TypeError, match="DataParallel cannot replicate"):
+        layer._replicate_for_data_parallel()
+    with pytest.raises(TypeError, match="`module` is a QuantizedLinear"):
+        QuantizedLinear.from_float(layer, "nf4")
+
+
 def test_from_float_refuses_what_it_cannot_stand_in_for():
     with pytest.raises(TypeError, match="`module` is a Conv1d"):
         QuantizedLinear.from_float(nn.Conv1d(4, 4, 1), "int8")

@@ -11,6 +11,7 @@ from torch import nn
 import narrowbit
 from checkpoint.support import UP, output, quantized, saved, schemes
 from narrowbit import QuantizedLinear
+from narrowbit._nn.schemes import four_bit_scheme
 from tiny_models import relative_error, tiny_model, token_ids
 
 peft = pytest.importorskip("peft", reason="needs the peft package")
@@ -111,6 +112,7 @@ def test_preparing_turns_checkpointing_on_and_changes_no_gradient(reentrant, dev
     assert len(calls) == 4  # each step runs the layer twice
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")
 def test_trainer_trains_and_resumes(tmp_path):
     folder = saved(quantized(scheme="nf4"), tmp_path / "base")
     data = [{"input_ids": ids, "labels": ids} for ids in token_ids()]
@@ -169,6 +171,7 @@ def test_merging_quantizes_the_sum_and_unmerging_restores_every_bit(scheme, safe
     assert torch.equal(model(input), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Already following adapters")
 def test_adapters_merged_one_by_one_are_rounded_once():
     model, layer = one_layer("nf4")
     model.add_adapter("other", config(init_lora_weights=False))
@@ -215,6 +218,15 @@ def test_a_merge_that_fails_changes_nothing():
     with pytest.warns(UserWarning, match="lora_bias=True"):
         model, _ = one_layer("nf4", bias=False, lora_bias=True)
     with pytest.raises(ValueError, match="has lora_bias, but its layer has no bias"):
+        model.merge_adapter()
+
+
+def test_int4_with_zero_points_trains_but_does_not_merge():
+    layer = QuantizedLinear(128, 40, scheme=four_bit_scheme("int4", 128, symmetric=False))
+    model = adapted(nn.Sequential(layer), init_lora_weights=False)
+    model(torch.randn(3, 128)).sum().backward()
+    assert model.base_model.model[0].lora_A.default.weight.grad.any()
+    with pytest.raises(ValueError, match=r"int4 \(zero points\), but cannot quantize"):
         model.merge_adapter()
 
 

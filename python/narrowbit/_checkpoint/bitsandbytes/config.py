@@ -52,5 +52,5 @@ def _skipped(layout: Layout) -> list[str]:
     entries = [entry(name) for layer in floats for name in layer.names]
     if prefix:  # whoever loads a bare base model below a task head needs that head float
         roots = sorted({re.escape(name.partition(".")[0]) for name in quantized})
-        entries.append(rf"(?!{prefix}({'|'.join(roots)})(\.|$))")
+        entries.append(rf"(?!{prefix}({'|'.join(roots)})(\.|$)).*")
     return entries
