@@ -68,7 +68,7 @@ def _obstacle(
     tied = model.all_tied_weights_keys
     if f"{path}.weight" in (*tied, *tied.values()):
         return "its weight is tied to another"
-    if reader := weight_reader(model, path):
+    if reader := weight_reader(model, path, scheme):
         return f"{reader} uses its weight directly"
     in_features = weight_of(module).shape[1]
     if scheme.fitted(in_features) != scheme:

@@ -145,7 +145,7 @@ def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme)
     if any(getattr(layer, kind) for kind in hooks):
         return "it has hooks"
     for name in names:
-        if reader := weight_reader(model, name):
+        if reader := weight_reader(model, name, scheme):
             return f"{reader} uses its weight directly"
     weight = weight_of(layer)
     if weight.numel() == 0:

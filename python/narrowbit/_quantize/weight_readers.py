@@ -14,8 +14,11 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
-# What codes have in common with the float weight.
-_HARMLESS = {"device", "is_cuda", "is_meta", "ndim", "dim", "numel", "shape", "size"}
+from narrowbit._nn import Scheme
+
+# What codes have in common with the float weight. Packed ones have sizes of their own.
+_KEPT_BY_PACKED = frozenset({"device", "is_cuda", "is_meta", "ndim", "dim"})
+_KEPT_BY_UNPACKED = _KEPT_BY_PACKED | {"numel", "shape", "size"}
 # Methods that build or resize a float model, and that inference never calls.
 _SET_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|resized|prune|load|save)(_|$)")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
@@ -23,13 +26,14 @@ _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 Path = tuple[str, ...]
 
 
-def weight_reader(model: nn.Module, name: str) -> str | None:
+def weight_reader(model: nn.Module, name: str, scheme: Scheme) -> str | None:
     """The class of a module above layer `name` that uses the layer's weight, if there is one."""
+    harmless = _KEPT_BY_PACKED if scheme.packing else _KEPT_BY_UNPACKED
     parts = name.split(".")
     parent = model
     for depth, part in enumerate(parts):
         path = tuple(step for step in parts[depth:] if not step.isdigit())
-        suffixes, children = _weight_uses(type(parent))  # type: ignore[arg-type]
+        suffixes, children = _weight_uses(type(parent), harmless)  # type: ignore[arg-type]
         if path and (path[0] in children or any(path[-len(end) :] == end for end in suffixes)):
             return type(parent).__name__
         parent = parent.get_submodule(part)
@@ -55,7 +59,7 @@ def _dtype_paths(cls: type) -> set[Path]:
 
 
 @functools.lru_cache(maxsize=512)
-def _weight_uses(cls: type) -> tuple[set[Path], set[str]]:
+def _weight_uses(cls: type, harmless: frozenset[str]) -> tuple[set[Path], set[str]]:
     """The paths `a.b` of each `a.b.weight`, and the children that an alias may stand for."""
     suffixes: set[Path] = set()
     children: set[str] = set()
@@ -66,7 +70,7 @@ def _weight_uses(cls: type) -> tuple[set[Path], set[str]]:
             if "weight" not in names:
                 continue
             position = names.index("weight")
-            if _HARMLESS.intersection(names[position + 1 : position + 2]):
+            if harmless.intersection(names[position + 1 : position + 2]):
                 continue
             if position > 0:
                 suffixes.add(names[:position])

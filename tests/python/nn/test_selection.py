@@ -125,6 +125,25 @@ def test_a_weight_that_the_parent_reads_stays_float():
     )
 
 
+class ScalesByWidth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.measured, self.other = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, input):
+        return self.other(self.measured(input)) * self.measured.weight.shape[1] ** -0.5
+
+
+@pytest.mark.parametrize(
+    ("scheme", "floats"), [("int8", set()), ("nf4", {"measured"}), ("int4", {"measured"})]
+)
+def test_a_weight_whose_shape_is_read_is_never_packed(scheme, floats):
+    model, input = ScalesByWidth(), torch.randn(4, 64)
+    expected = model(input)
+    assert quantize_with_report(model, scheme).kept_float.keys() == floats
+    assert relative_error(model(input), expected) < 0.15
+
+
 @torch.no_grad()
 def test_pytorchs_transformer_works_on_its_fast_path(device):
     model = nn.Transformer(32, 4, 1, 1, 64, batch_first=True, device=device).eval()
