@@ -136,6 +136,8 @@ def mark_quantized(model: torch.nn.Module, format: str | None = None) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and quantized_layers(module):
             module.hf_quantizer = quantizer  # type: ignore[assignment]
+            # Or flash attention would cast fp32 queries to the dtype of the first layer's codes.
+            module.config._is_quantized = True
             # Under this flag, which only it reads, PEFT's prepare_model_for_kbit_training turns
             # checkpointing on and leaves 16-bit tensors alone, as our fastest kernels need.
             module.hqq_quantized = True  # type: ignore[assignment]

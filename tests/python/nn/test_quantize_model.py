@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.integrations.flash_attention import get_target_dtype
 
 import narrowbit
 from narrowbit import QuantizedLinear
@@ -201,3 +202,9 @@ def test_an_unusable_weight_is_named_unless_it_is_skipped():
         narrowbit.quantize(model, "int8")
     assert type(model[0]) is nn.Linear
     assert type(narrowbit.quantize(model, "int8", skip=["1"])[0]) is QuantizedLinear
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "nf4"])
+def test_flash_attention_does_not_take_the_dtype_of_the_codes(scheme):
+    model = narrowbit.quantize(tiny_model(dtype=torch.bfloat16), scheme)
+    assert get_target_dtype(torch.zeros(1), model.model.layers[0].self_attn) == torch.bfloat16
