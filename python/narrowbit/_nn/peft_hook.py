@@ -14,7 +14,7 @@ from narrowbit._nn.linear import QuantizedLinear
 def on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if sys.modules.get("peft") is None or child is None:
         return
-    if name == "base_layer" and isinstance(child, QuantizedLinear):
+    if name == "base_layer" and isinstance(_innermost(child), QuantizedLinear):
         from narrowbit._nn.lora import take_over
 
         take_over(parent)
@@ -24,3 +24,9 @@ def on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             f"modules_to_save names a {type(child).__name__} with quantized weights, which "
             "cannot be trained; name it in `skip` when you quantize"
         )
+
+
+def _innermost(layer: nn.Module) -> nn.Module:
+    """A second method wraps the first one's wrapper, and still reaches through to the weight."""
+    inner = layer._modules.get("base_layer")
+    return layer if inner is None else _innermost(inner)

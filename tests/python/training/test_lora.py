@@ -266,6 +266,26 @@ def test_what_needs_a_float_weight_is_refused(adapter, cause):
     assert torch.equal(output(model), expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+def test_another_method_is_refused_on_top_of_lora_too(scheme):
+    model = peft.inject_adapter_in_model(config(), quantized(scheme=scheme))
+    other = peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[])
+    with pytest.raises(ValueError, match=r"ia3\.layer\.Linear would take the codes"):
+        peft.get_peft_model(model, other, adapter_name="other")
+
+
+def test_prompt_tuning_needs_no_weight():
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = quantized(scheme="nf4")
+    curves = []
+    for base in (dequantized(model), model):
+        torch.manual_seed(1)
+        curves.append(losses(peft.get_peft_model(base, prompt)))
+    assert curves[1][-1] < curves[1][0]
+    assert curves[1] == pytest.approx(curves[0], rel=1e-4)
+
+
 def test_float_layers_keep_all_of_peft():
     model = narrowbit.quantize(tiny_model(), "nf4", skip=["q_proj"])
     model = adapted(model, target_modules=["q_proj"], use_dora=True, modules_to_save=["lm_head"])
