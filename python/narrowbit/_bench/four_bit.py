@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
@@ -18,6 +19,7 @@ from narrowbit._nn.schemes import Scheme
 
 LLAMA_8B_MLP_WEIGHT = (14336, 4096)
 _PEER = "bitsandbytes nf4"
+_log = logging.getLogger("narrowbit")
 
 
 def tables(
@@ -42,6 +44,10 @@ def tables(
             list(_conversions((copies, n, k), dtype, device, schemes, peer, ceiling)),
         )
     peers = {_PEER: lambda layer: _peer_layer(peer, layer)} if peer else None
+    # With AVX-512 its layer repacks the weight, and raises on any other shape.
+    if peer and device.type == "cpu" and any(n % 32 or k % 64 for n, k in layer_shapes):
+        _log.warning("bitsandbytes' layer sits out: on a CPU it needs NxK in multiples of 32x64")
+        peers = None
     yield from linear.tables(device, dtypes, rows, layer_shapes, schemes, peers)
     yield _sizes(dtypes, layer_shapes, schemes)
 

@@ -76,6 +76,14 @@ def test_4bit_times_bitsandbytes_beside_it(capsys, device):
         assert row["x bitsandbytes nf4"] == pytest.approx(row["bitsandbytes nf4 us"] / row["us"])
 
 
+@pytest.mark.parametrize("shape", ["33x128", "64x96"])
+def test_4bit_runs_shapes_that_bitsandbytes_cannot(capsys, caplog, shape):
+    pytest.importorskip("bitsandbytes", reason="compares with bitsandbytes")
+    _, layers, _ = tables(capsys, "4bit", "-m", "1", "--shape", shape, "--device", "cpu")
+    assert [row["scheme"] for row in layers] == ["nf4", "int4"]
+    assert "bitsandbytes' layer sits out" in caplog.text
+
+
 def test_memory_counts_int4s_scales_in_16_bits(capsys):
     [[nf4, int4]] = tables(capsys, "memory", "--scheme", "nf4", "int4")
     quantized, others = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096 + 65 * 4096
