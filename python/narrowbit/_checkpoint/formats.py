@@ -11,7 +11,7 @@ from narrowbit._checkpoint import bitsandbytes, compressed_tensors
 from narrowbit._checkpoint.description import CheckpointError, Layer, Layout, SchemeLookup
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._nn import QuantizedLinear, Scheme
-from narrowbit._nn.schemes import Packing
+from narrowbit.ops._four_bit import FourBitFormat
 
 # From a layer, its tensors but for codes and bias, and the model's dtype, to what is stored.
 ToFiles = Callable[[QuantizedLinear, Mapping[str, Tensor], torch.dtype], dict[str, Tensor]]
@@ -24,7 +24,7 @@ class Format:
     It translates each layer's tensors too, unless they are those of `QuantizedLinear`.
     """
 
-    packings: tuple[Packing | None, ...]  # of the schemes that it holds
+    packings: tuple[FourBitFormat | None, ...]  # of the schemes that it holds
     read: Callable[[dict[str, Any]], SchemeLookup]
     write: Callable[[Layout], dict[str, Any]]
     to_layer: Callable[[Layer, Scheme], dict[str, StoredTensor]] | None = None

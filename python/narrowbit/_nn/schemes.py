@@ -6,13 +6,12 @@ from typing import Literal, get_args
 import torch
 
 from narrowbit.ops._arguments import CODE_DTYPES, choice
+from narrowbit.ops._four_bit import BLOCK_SIZES, FourBitFormat
 from narrowbit.ops._matmul import Activations
 
 Granularity = Literal["tensor", "channel", "block", "group"]
-Packing = Literal["nf4", "fp4", "int4"]
 
-GROUP_SIZES = tuple(2**exponent for exponent in range(5, 13))
-NESTED_BLOCK_SIZE = 256  # how many nested scales share a scale of their own
+GROUP_SIZES = BLOCK_SIZES  # among schemes, "block" is the 128x128 one of fp8
 _PACKED_DTYPES = {"nf4": torch.uint8, "fp4": torch.uint8, "int4": torch.int32}
 
 
@@ -24,13 +23,13 @@ class Scheme:
     dtype: torch.dtype  # of the tensor that holds the codes
     granularity: Granularity
     activations: Activations
-    packing: Packing | None = None  # the format of 4-bit codes, several of which share an element
+    packing: FourBitFormat | None = None  # for 4-bit codes, several of which share an element
     group_size: int = 0  # how many consecutive weights share a scale; int4's groups divide a row
     nested: bool = False  # whether the scales are quantized too
     symmetric: bool = True  # otherwise each group has a zero point
 
     def __post_init__(self) -> None:
-        choice("Scheme", "packing", self.packing, (None, *get_args(Packing)))
+        choice("Scheme", "packing", self.packing, (None, *get_args(FourBitFormat)))
         choices: dict[str, tuple[object, ...]] = {
             "dtype": CODE_DTYPES,
             "granularity": ("tensor", "channel", "block"),
@@ -90,7 +89,7 @@ def get_scheme(scheme: str | Scheme) -> Scheme:
 
 
 def four_bit_scheme(
-    packing: Packing, group_size: int, *, nested: bool = False, symmetric: bool = True
+    packing: FourBitFormat, group_size: int, *, nested: bool = False, symmetric: bool = True
 ) -> Scheme:
     """A variant of the scheme named `packing`, whose name says how it differs."""
     named = SCHEMES[packing]

@@ -12,9 +12,9 @@ from narrowbit.ops._arguments import FLOAT_DTYPES, ceil_div, check_tensor, check
 
 FourBitFormat = Literal["nf4", "fp4", "int4"]
 _FORMATS = ("nf4", "fp4", "int4")  # in the order of the C++ enum
-_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_NESTED_CODES = 256
-_NESTED_BLOCK_SIZE = 256
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+NESTED_CODES = 256
+NESTED_BLOCK_SIZE = 256  # how many nested scales share a scale of their own
 _MOST_CODES_PER_ELEMENT = 8
 _MAX_RANK = 8  # of the core's tensors
 
@@ -37,7 +37,7 @@ class FourBitTensor:
     nested_table: Tensor | None = None
     nested_scales: Tensor | None = None
     nested_offset: Tensor | None = None
-    nested_block_size: int = _NESTED_BLOCK_SIZE
+    nested_block_size: int = NESTED_BLOCK_SIZE
 
 
 def quantize_4bit(
@@ -55,7 +55,7 @@ def quantize_4bit(
     check_type("quantize_4bit", "input", input)
     choice("quantize_4bit", "input.dtype", input.dtype, FLOAT_DTYPES)
     choice("quantize_4bit", "format", format, _FORMATS)
-    choice("quantize_4bit", "block_size", block_size, _BLOCK_SIZES)
+    choice("quantize_4bit", "block_size", block_size, BLOCK_SIZES)
     if format == "int4":
         if nested:
             raise ValueError("quantize_4bit: `nested` scales need nf4 or fp4, but `format` is int4")
@@ -168,7 +168,7 @@ def _empty_table_format(
         codes,
         scales,
         block_size,
-        nested_table=input.new_empty((_NESTED_CODES,), dtype=torch.float32),
-        nested_scales=input.new_empty((ceil_div(blocks, _NESTED_BLOCK_SIZE),), dtype=torch.float32),
+        nested_table=input.new_empty((NESTED_CODES,), dtype=torch.float32),
+        nested_scales=input.new_empty((ceil_div(blocks, NESTED_BLOCK_SIZE),), dtype=torch.float32),
         nested_offset=input.new_empty((), dtype=torch.float32),
     )

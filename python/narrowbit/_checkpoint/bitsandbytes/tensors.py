@@ -12,9 +12,10 @@ from torch import Tensor
 from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import DTYPES, StoredTensor
 from narrowbit._nn import QuantizedLinear
-from narrowbit._nn.schemes import GROUP_SIZES, NESTED_BLOCK_SIZE, Packing, Scheme, four_bit_scheme
+from narrowbit._nn.schemes import GROUP_SIZES, Scheme, four_bit_scheme
+from narrowbit.ops._four_bit import NESTED_BLOCK_SIZE, FourBitFormat
 
-PACKINGS: tuple[Packing, ...] = ("nf4", "fp4")
+PACKINGS: tuple[FourBitFormat, ...] = ("nf4", "fp4")
 
 _STORED_NAMES = {
     "weight_scale": "weight.absmax",

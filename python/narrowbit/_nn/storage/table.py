@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbit._nn.schemes import NESTED_BLOCK_SIZE, Scheme
+from narrowbit._nn.schemes import Scheme
 from narrowbit._nn.storage.base import Tensors
 from narrowbit._nn.storage.four_bit import FourBitStorage
 from narrowbit.ops import FourBitTensor, quantize_4bit, table_4bit
 from narrowbit.ops._arguments import ceil_div
+from narrowbit.ops._four_bit import NESTED_BLOCK_SIZE, NESTED_CODES
 
 
 class TableStorage(FourBitStorage):
@@ -32,7 +33,7 @@ class TableStorage(FourBitStorage):
         return {
             "weight": codes,
             "weight_scale": codes.new_zeros(blocks, dtype=torch.uint8 if nested else torch.float32),
-            "weight_nested_table": nested_floats(256),
+            "weight_nested_table": nested_floats(NESTED_CODES),
             "weight_nested_scale": nested_floats(ceil_div(blocks, NESTED_BLOCK_SIZE)),
             "weight_nested_offset": nested_floats(1),
             **self.constants(codes.device),
