@@ -100,8 +100,8 @@ def test_preparing_turns_checkpointing_on_and_changes_no_gradient(reentrant, dev
     def model():
         return narrowbit.quantize(tiny_model(dtype=torch.bfloat16).to(device), "int4")
 
-    options = {"activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    prepared = adapted(peft.prepare_model_for_kbit_training(model(), **options))
+    options = {"use_reentrant": reentrant}  # by position, as PEFT has renamed the parameter
+    prepared = adapted(peft.prepare_model_for_kbit_training(model(), True, options))
     calls = []
     prepared.base_model.model.get_submodule(UP).register_forward_pre_hook(
         lambda *_: calls.append(1)
