@@ -30,8 +30,8 @@ void add_sliced_plans(const Matmul& problem, std::vector<MatmulPlan>& plans) {
 }
 
 void add_split_plans(const Matmul& problem, std::vector<MatmulPlan>& plans) {
-  const std::int64_t most_parts =
-      smaller<std::int64_t>(cuda::kSm90MaxSplits, problem.k / cuda::kStageDepth);
+  const auto most_parts =
+      static_cast<int>(smaller<std::int64_t>(cuda::kSm90MaxSplits, problem.k / cuda::kStageDepth));
   for (const auto& [channels, tokens, crews] : cuda::kSm90FourBitTiles) {
     const std::int64_t token_tiles = ceil_div(problem.m, tokens);
     if ((tokens > 16 && tokens >= 2 * problem.m) || (token_tiles > 1 && tokens < 64)) continue;

@@ -80,15 +80,15 @@ double estimate(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
 MatmulPlan sm90_plan(const Matmul& problem, const Hardware& hardware) {
   const auto widest =
       static_cast<int>(std::bit_ceil<std::uint64_t>(clamped<std::int64_t>(problem.m, 16, 128)));
-  const std::int64_t stages = ceil_div(problem.k, kStageDepth);
+  const auto most_parts =
+      static_cast<int>(smaller<std::int64_t>(ceil_div(problem.k, kStageDepth), kSm90MaxSplits));
   MatmulPlan best;
   double best_time = std::numeric_limits<double>::infinity();
   for (const FourBitTile& tile : kSm90FourBitTiles) {
     if (tile.tokens > widest || tile.tokens < smaller(widest, 64)) continue;
     MatmulPlan plan{MatmulKernel::Sm90Split, tile.channels, tile.tokens};
     plan.crews = tile.crews;
-    for (; plan.splits * plan.crews <= smaller<std::int64_t>(stages, kSm90MaxSplits);
-         ++plan.splits) {
+    for (; plan.splits * plan.crews <= most_parts; ++plan.splits) {
       const double time = estimate(problem, plan, hardware);
       if (time < best_time) best = plan, best_time = time;
     }
