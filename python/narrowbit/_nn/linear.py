@@ -102,9 +102,12 @@ class QuantizedLinear(nn.Linear):
     ) -> Self:
         layer = cls(weight.shape[1], weight.shape[0], False, scheme=scheme, device="meta")
         layer.input_scale = _checked_input_scale(input_scale, layer.scheme, weight.device)
-        if not weight.is_meta and not is_finite(weight):
+        tensors = layer._storage.quantize(weight, weight.dtype)
+        layer._hold(tensors)
+        # inf and NaN reach the scales, so the weight need not be read again.
+        scales = [t for name, t in tensors.items() if t is not None and layer._is_float_scale(name)]
+        if not weight.is_meta and not all(map(is_finite, scales)):
             raise ValueError("from_float: `module.weight` holds inf or NaN, but needs to be finite")
-        layer._hold(layer._storage.quantize(weight, weight.dtype))
         layer.bias = None if bias is None else nn.Parameter(bias.clone())
         return layer
 
