@@ -16,6 +16,7 @@ from narrowbit._bench.table import Cell, Table
 from narrowbit._bench.timing import copies_to_rotate, copy_bandwidth, time_calls, time_eagerly
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.schemes import Scheme
+from narrowbit.ops._arguments import dtype_name
 
 LLAMA_8B_MLP_WEIGHT = (14336, 4096)
 _PEER = "bitsandbytes nf4"
@@ -37,7 +38,7 @@ def tables(
     )
     ceiling = copy_bandwidth(device)
     for dtype, (n, k) in itertools.product(dtypes, weight_shapes):
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
         copies = copies_to_rotate(n * k * dtype.itemsize)
         yield Table(
             f"Quantizing and dequantizing {n} x {k} {name} (a copy runs at {ceiling:.0f} GB/s)",
@@ -142,7 +143,7 @@ def _sizes(
         table.rows.append(
             {
                 "scheme": scheme.name,
-                "dtype": str(dtype).removeprefix("torch."),
+                "dtype": dtype_name(dtype),
                 "bytes": stored,
                 "bits a weight": 8 * stored / sum(n * k for n, k in shapes),
             }

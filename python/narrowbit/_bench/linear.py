@@ -13,6 +13,7 @@ from narrowbit._bench.table import Cell, Table
 from narrowbit._bench.timing import copies_to_rotate, time_calls
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.schemes import Scheme
+from narrowbit.ops._arguments import dtype_name
 
 Shape = tuple[int, int]  # outputs, inputs
 # Fused QKV, the attention output, fused gate and up, and down.
@@ -34,7 +35,7 @@ def tables(
         layers = [nn.Linear(k, n, bias=False, dtype=dtype, device=device) for n, k in shapes]
         for layer in layers:
             nn.init.normal_(layer.weight.requires_grad_(False), std=0.02)
-        baseline = str(dtype).removeprefix("torch.")
+        baseline = dtype_name(dtype)
         baselines = {baseline: layers}
         baselines |= {name: list(map(convert, layers)) for name, convert in (peers or {}).items()}
         results = [row for m in rows for row in _measure(layers, m, schemes, baselines)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowbit._bench.table import Cell, Table
 from narrowbit._bench.timing import copies_to_rotate, copy_bandwidth, time_calls, time_host
 from narrowbit.compat import aiter
+from narrowbit.ops._arguments import dtype_name
 
 _EXPERTS, _TOPK = 128, 5
 _TITLES = {
@@ -96,7 +97,7 @@ def _measure(case: _Case, ceiling: float) -> dict[str, Cell]:
     bandwidth = case.bytes_moved() / ours / 1e3
     eager = case.time_baseline(_BASELINES[case.form])
     row: dict[str, Cell] = {
-        "dtype": str(case.inputs[0].dtype).removeprefix("torch."),
+        "dtype": dtype_name(case.inputs[0].dtype),
         "m": case.m,
         "n": case.n,
         "us": ours,

@@ -11,6 +11,7 @@ from narrowbit._checkpoint import bitsandbytes, compressed_tensors
 from narrowbit._checkpoint.description import CheckpointError, Layer, Layout, SchemeLookup
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._nn import QuantizedLinear, Scheme
+from narrowbit.compat._quant_state import QUANT_TYPES
 from narrowbit.ops._four_bit import FourBitFormat
 
 # From a layer, its tensors but for codes and bias, and the model's dtype, to what is stored.
@@ -37,7 +38,7 @@ FORMATS = {
         (None, "int4"), compressed_tensors.read, compressed_tensors.write
     ),
     bitsandbytes.METHOD: Format(
-        bitsandbytes.PACKINGS,
+        QUANT_TYPES,
         bitsandbytes.read,
         bitsandbytes.write,
         bitsandbytes.to_layer,

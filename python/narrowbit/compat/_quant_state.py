@@ -7,11 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from narrowbit.ops._arguments import FLOAT_DTYPES, choice
+from narrowbit.ops._arguments import FLOAT_DTYPES, choice, dtype_name
+from narrowbit.ops._four_bit import FourBitFormat
 
-QUANT_TYPES = ("nf4", "fp4")
+QUANT_TYPES: tuple[FourBitFormat, ...] = ("nf4", "fp4")
 _FROM_DICT = "QuantState.from_dict"
-_DTYPE_NAMES = [str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES]
+_DTYPE_NAMES = [dtype_name(dtype) for dtype in FLOAT_DTYPES]
 _JSON_PREFIX = "bitsandbytes__"
 _KEYS = {"quant_type", "absmax", "blocksize", "quant_map", "dtype", "shape"}
 _NESTED_KEYS = {f"nested_{key}" for key in ("absmax", "blocksize", "quant_map", "dtype", "offset")}
@@ -74,7 +75,7 @@ class QuantState:
             "absmax": self.absmax,
             "blocksize": self.blocksize,
             "quant_map": self.code,
-            "dtype": str(self.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.dtype),
             "shape": None if self.shape is None else tuple(self.shape),
         }
         if self.state2 is not None:
@@ -83,7 +84,7 @@ class QuantState:
                 "nested_blocksize": self.state2.blocksize,
                 # States may share one table, and safetensors refuses shared tensors.
                 "nested_quant_map": None if self.state2.code is None else self.state2.code.clone(),
-                "nested_dtype": str(self.state2.dtype).removeprefix("torch."),
+                "nested_dtype": dtype_name(self.state2.dtype),
                 "nested_offset": None if self.offset is None else float(self.offset),
             }
         if not packed:

@@ -23,6 +23,10 @@ def choice(operation: str, name: str, value: object, choices: Sequence[object]) 
     return choices.index(value)
 
 
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def check_type(operation: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{operation}: `{name}` has type {type(value)}, but needs to be a tensor")

@@ -5,6 +5,7 @@ from typing import Any
 
 from narrowbit._checkpoint.bitsandbytes.tensors import stored_scheme
 from narrowbit._checkpoint.description import CheckpointError, Layout, SchemeLookup
+from narrowbit.ops._arguments import dtype_name
 
 METHOD = "bitsandbytes"
 
@@ -28,7 +29,7 @@ def write(layout: Layout) -> dict[str, Any]:
         "_load_in_8bit": False,
         "bnb_4bit_quant_type": scheme.packing,
         "bnb_4bit_use_double_quant": scheme.nested,
-        "bnb_4bit_compute_dtype": str(layout.dtype).removeprefix("torch."),
+        "bnb_4bit_compute_dtype": dtype_name(layout.dtype),
         "bnb_4bit_quant_storage": "uint8",
         "llm_int8_skip_modules": _skipped(layout),
         "llm_int8_threshold": 6.0,

@@ -13,9 +13,8 @@ from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import DTYPES, StoredTensor
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.schemes import GROUP_SIZES, Scheme, four_bit_scheme
-from narrowbit.ops._four_bit import NESTED_BLOCK_SIZE, FourBitFormat
-
-PACKINGS: tuple[FourBitFormat, ...] = ("nf4", "fp4")
+from narrowbit.compat._quant_state import QUANT_TYPES, QuantState
+from narrowbit.ops._four_bit import NESTED_BLOCK_SIZE
 
 _STORED_NAMES = {
     "weight_scale": "weight.absmax",
@@ -49,7 +48,7 @@ def stored_scheme(layer: Layer) -> Scheme | None:
             choices = " or ".join(map(repr, needed))
             raise tensor.error(f"has {key} {state.get(key)!r}, but needs {choices}")
 
-    require("quant_type", *PACKINGS)
+    require("quant_type", *QUANT_TYPES)
     require("quant_type", names[0].removeprefix(_STATE))
     require("blocksize", *GROUP_SIZES)
     require("shape", list(layer.shape))
@@ -85,19 +84,18 @@ def to_layer(layer: Layer, scheme: Scheme) -> dict[str, StoredTensor]:
 def to_files(
     layer: QuantizedLinear, tensors: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    scheme = layer.scheme
-    state: dict[str, object] = {
-        "quant_type": scheme.packing,
-        "blocksize": scheme.group_size,
-        "dtype": str(dtype).removeprefix("torch."),
-        "shape": [layer.out_features, layer.in_features],
-    }
+    scheme, shape = layer.scheme, (layer.out_features, layer.in_features)
+    scales, table = tensors["weight_scale"], tensors["weight_table"]
+    state = QuantState(scales, shape, table, scheme.group_size, scheme.packing, dtype)
     if scheme.nested:
-        offset = tensors["weight_nested_offset"].item()
-        state |= zip(_NESTED_STATE_KEYS, (NESTED_BLOCK_SIZE, "float32", offset), strict=True)
-    text = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu")
-    stored = {_STORED_NAMES[name]: tensors[name] for name in _STORED_NAMES if name in tensors}
-    return {**stored, f"{_STATE}{scheme.packing}": text}
+        state.offset = tensors["weight_nested_offset"]
+        state.state2 = QuantState(
+            tensors["weight_nested_scale"],
+            code=tensors["weight_nested_table"],
+            blocksize=NESTED_BLOCK_SIZE,
+            dtype=torch.float32,
+        )
+    return {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
 
 
 def _read_state(tensor: StoredTensor) -> dict[str, Any]:
