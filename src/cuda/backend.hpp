@@ -2,10 +2,13 @@
 // A build without nvcc links no_cuda.cpp in its place.
 #pragma once
 
+#include <cstddef>
 #include <string>
 
+#include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
 #include "problems/statistics.hpp"
@@ -29,8 +32,17 @@ void run(const Matmul& problem, Queue queue);
 void run(const ColumnAmax& problem, Queue queue);
 void run(const SquaredError& problem, Queue queue);
 void run(const RowSums& problem, Queue queue);
+void run(const TokenGroupQuantization& problem, Queue queue);
+void run(const MeanSubtraction& problem, Queue queue);
+void run(const ChannelQuantization& problem, Queue queue);
+void run(const Attention& problem, Queue queue);
 
-// Reads no tensor memory.
+// For a MeanSubtraction or a ChannelQuantization, at an address aligned to 16.
+std::size_t channel_workspace_bytes(const HeadShape& shape);
+
+// These read no tensor memory.
+std::size_t workspace_bytes(const Attention& problem, int device);
+std::string kernel_name(const Attention& problem, int device);
 std::string kernel_name(const Matmul& problem, int device);
 bool dequantizing_is_faster(const Matmul& problem, int device);
 

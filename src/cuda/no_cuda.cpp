@@ -36,6 +36,13 @@ void run(const Matmul& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ColumnAmax& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const SquaredError& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const RowSums& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const TokenGroupQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const MeanSubtraction& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const ChannelQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const Attention& /*problem*/, Queue /*queue*/) { refuse(); }
+std::size_t channel_workspace_bytes(const HeadShape& /*shape*/) { refuse(); }
+std::size_t workspace_bytes(const Attention& /*problem*/, int /*device*/) { refuse(); }
+std::string kernel_name(const Attention& /*problem*/, int /*device*/) { refuse(); }
 std::string kernel_name(const Matmul& /*problem*/, int /*device*/) { refuse(); }
 bool dequantizing_is_faster(const Matmul& /*problem*/, int /*device*/) { refuse(); }
 bool has_fp8_matmul(int /*device*/) { refuse(); }
