@@ -4,6 +4,7 @@ import torch
 from narrowbit._library import native
 
 CPU_ISAS = ["portable", "avx2", "avx512"]
+GPU_PATHS = ["cuda", "cuda-sm80"]
 
 
 def pytest_configure(config):
@@ -16,6 +17,14 @@ def require_cuda():
         pytest.skip(f"needs a GPU: {info['problem'] or 'PyTorch sees none'}")
 
 
+def on_gpu_path(name):
+    require_cuda()
+    was_forced = native.cuda_info()["devices"][0]["path"] == "sm80"
+    native.force_sm80_path(name == "cuda-sm80")
+    yield "cuda"
+    native.force_sm80_path(was_forced)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda":
@@ -23,7 +32,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[*CPU_ISAS, "cuda", "cuda-sm80"])
+@pytest.fixture(params=[*CPU_ISAS, *GPU_PATHS])
 def backend(request):
     """The name of a device, with each of its code paths switched on in turn."""
     if request.param in CPU_ISAS:
@@ -34,17 +43,26 @@ def backend(request):
         yield "cpu"
         native.limit_cpu_isa(info["active_isa"])
     else:
-        require_cuda()
-        was_forced = native.cuda_info()["devices"][0]["path"] == "sm80"
-        native.force_sm80_path(request.param == "cuda-sm80")
-        yield "cuda"
-        native.force_sm80_path(was_forced)
+        yield from on_gpu_path(request.param)
+
+
+@pytest.fixture(params=GPU_PATHS)
+def gpu_backend(request):
+    yield from on_gpu_path(request.param)
 
 
 @pytest.fixture
 def cuda():
     require_cuda()
     return "cuda"
+
+
+@pytest.fixture
+def roomy_cuda(cuda):
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    yield cuda
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

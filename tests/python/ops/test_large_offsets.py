@@ -8,14 +8,6 @@ from narrowbit import ops
 from op_reference import FP8, assert_same_bits
 
 
-@pytest.fixture
-def roomy_cuda(cuda):
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GiB of free GPU memory")
-    yield cuda
-    torch.cuda.empty_cache()
-
-
 def far_apart(rows):
     spread = rows.new_empty(2**31 + rows.shape[1]).as_strided(rows.shape, (2**30, 1))
     return spread.copy_(rows)
@@ -67,10 +59,9 @@ def test_a_token_stride_of_2_to_the_30_in_4_bits(backend, columns):
     assert_same_bits(ops.quantize_4bit(far, "nf4").codes, ops.quantize_4bit(x, "nf4").codes)
 
 
-@pytest.mark.parametrize("backend", ["cuda", "cuda-sm80"], indirect=True)
-def test_the_last_rows_of_a_4_bit_weight_past_2_to_the_32(roomy_cuda, backend):
+def test_the_last_rows_of_a_4_bit_weight_past_2_to_the_32(roomy_cuda, gpu_backend):
     """Its bytes, not only its values, number more than 2^31."""
-    w = torch.empty(2**20 + 128, 4096, dtype=torch.bfloat16, device=backend)
+    w = torch.empty(2**20 + 128, 4096, dtype=torch.bfloat16, device=gpu_backend)
     for format, nested in (("nf4", True), ("fp4", False), ("int4", False)):
         check_last_rows(w.normal_(), format, nested)
 
