@@ -103,7 +103,7 @@ void Arguments::fail_type(const char* name, PyObject* value, const char* needed)
   throw PythonError();
 }
 
-TensorView Arguments::tensor(const char* name) {
+TensorView Arguments::read_tensor(const char* name, bool takes_bool) {
   PyObject* value = next();
   if (Py_TYPE(value) != torch.tensor_type && Py_TYPE(value) != torch.parameter_type) {
     if (PyType_IsSubtype(Py_TYPE(value), torch.tensor_type) == 0)
@@ -116,7 +116,8 @@ TensorView Arguments::tensor(const char* name) {
     PyErr_Clear();
     throw NeedsDispatcher();
   }
-  const std::optional<DType> dtype = dtype_of(source.dtype);
+  const std::optional<DType> dtype =
+      takes_bool && source.dtype.code == kDLBool ? DType::UInt8 : dtype_of(source.dtype);
   if (!dtype) refuse(operation_, name, value, "dtype", "one that narrowbit supports");
   if (source.ndim > kMaxRank) refuse(operation_, name, value, "ndim", "at most 8");
   TensorView view{source.data, *dtype, {}, source.ndim};
@@ -137,6 +138,10 @@ TensorView Arguments::tensor(const char* name) {
 
 std::optional<TensorView> Arguments::optional_tensor(const char* name) {
   return skip_none() ? std::nullopt : std::optional(tensor(name));
+}
+
+std::optional<TensorView> Arguments::optional_mask(const char* name) {
+  return skip_none() ? std::nullopt : std::optional(read_tensor(name, true));
 }
 
 std::int64_t Arguments::integer(const char* name) {

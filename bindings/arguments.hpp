@@ -31,8 +31,10 @@ class Arguments {
  public:
   Arguments(const char* operation, PyObject* const* values, Py_ssize_t count);
 
-  TensorView tensor(const char* name);
+  TensorView tensor(const char* name) { return read_tensor(name, false); }
   std::optional<TensorView> optional_tensor(const char* name);
+  // Also takes a bool tensor, as UInt8.
+  std::optional<TensorView> optional_mask(const char* name);
   std::int64_t integer(const char* name);
   float real(const char* name);
   std::optional<float> optional_real(const char* name);
@@ -46,6 +48,7 @@ class Arguments {
  private:
   PyObject* next();
   bool skip_none();
+  TensorView read_tensor(const char* name, bool takes_bool);
   [[noreturn]] void fail_type(const char* name, PyObject* value, const char* needed) const;
 
   const char* operation_;

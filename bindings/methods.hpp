@@ -6,6 +6,7 @@
 namespace narrowbit::bindings {
 
 PyMethodDef* operation_methods();
+PyMethodDef* attention_methods();
 PyMethodDef* runtime_methods();
 
 }  // namespace narrowbit::bindings

@@ -1,3 +1,5 @@
+#include <initializer_list>
+
 #include "methods.hpp"
 
 PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPython's naming rule
@@ -12,6 +14,8 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPyt
                                    nullptr,
                                    nullptr};
   PyObject* module = PyModule_Create(&definition);
-  if (module != nullptr && PyModule_AddFunctions(module, runtime_methods()) != 0) Py_CLEAR(module);
+  for (PyMethodDef* methods : {attention_methods(), runtime_methods()}) {
+    if (module != nullptr && PyModule_AddFunctions(module, methods) != 0) Py_CLEAR(module);
+  }
   return module;
 }

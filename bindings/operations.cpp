@@ -1,8 +1,8 @@
-// One function for each operation of the core. Arguments follow the schemas in narrowbit/ops.
-#include <algorithm>
+// The operations on rows and matrices. Arguments follow the schemas in narrowbit/ops.
 #include <string>
 
 #include "arguments.hpp"
+#include "method.hpp"
 #include "methods.hpp"
 #include "narrowbit/narrowbit.hpp"
 
@@ -57,12 +57,6 @@ FourBitMatrix read_four_bit(Arguments& arguments) {
   matrix.zero_points = arguments.optional_tensor("zero_points");
   matrix.nested = read_nested(arguments);
   return matrix;
-}
-
-template <class Operation, class... Values>
-PyObject* call(Operation operation, const Context& context, const Values&... values) {
-  without_gil([&] { operation(context, values...); });
-  Py_RETURN_NONE;
 }
 
 PyObject* call_quantize_rows(Arguments& arguments) {
@@ -212,24 +206,6 @@ PyObject* call_row_sums(Arguments& arguments) {
   const TensorView codes = arguments.tensor("codes");
   const TensorView sums = arguments.tensor("sums");
   return call(row_sums, arguments.context(), codes, sums);
-}
-
-template <std::size_t Size>
-struct Name {
-  char text[Size]{};
-  constexpr Name(const char (&literal)[Size]) { std::copy_n(literal, Size, text); }
-};
-
-template <Name Operation, PyObject* (*Body)(Arguments&)>
-PyMethodDef method() {
-  const auto entry = +[](PyObject* /*module*/, PyObject* const* values, Py_ssize_t count) {
-    return translate_errors([&] {
-      Arguments arguments(Operation.text, values, count);
-      return Body(arguments);
-    });
-  };
-  return {Operation.text, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)),
-          METH_FASTCALL, nullptr};
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ struct PackedSequences {
 struct AttentionOptions {
   std::optional<float> scale{};  // 1 / sqrt(channels) if absent
   Causal causal = Causal::None;
-  // [batch or 1, query heads or 1, queries or 1, keys or 1]. UInt8 hides a key where it is 0; a
+  // Broadcasts to [batch, query heads, queries, keys]. UInt8 hides a key where it is 0; a
   // float dtype is added to the scaled scores. Not with `packed`.
   std::optional<TensorView> mask{};
   std::optional<PackedSequences> packed{};

@@ -10,7 +10,7 @@ namespace narrowbit {
 // anything is written; a CUDA failure throws std::runtime_error.
 struct Context {
   void* stream = nullptr;     // a cudaStream_t of the tensors' device; unused on a CPU
-  void* workspace = nullptr;  // on the tensors' device; for `linear` and `quantize_4bit`
+  void* workspace = nullptr;  // on the tensors' device; see each `*_workspace_bytes`
   std::size_t workspace_bytes = 0;
 };
 

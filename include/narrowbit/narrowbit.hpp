@@ -1,8 +1,10 @@
 // The whole C++ interface.
 #pragma once
 
+#include "narrowbit/attention.hpp"
 #include "narrowbit/context.hpp"
 #include "narrowbit/four_bit.hpp"
+#include "narrowbit/head_quantization.hpp"
 #include "narrowbit/matmul.hpp"
 #include "narrowbit/quantize.hpp"
 #include "narrowbit/quantized_matrix.hpp"

@@ -3,8 +3,10 @@
 
 #include <string>
 
+#include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
 #include "problems/statistics.hpp"
@@ -23,8 +25,13 @@ void run(const Matmul& problem);
 void run(const ColumnAmax& problem);
 void run(const SquaredError& problem);
 void run(const RowSums& problem);
+void run(const TokenGroupQuantization& problem);
+void run(const MeanSubtraction& problem);
+void run(const ChannelQuantization& problem);
+void run(const Attention& problem);
 
-// Reads no tensor memory.
+// These read no tensor memory.
+std::string kernel_name(const Attention& problem);
 std::string kernel_name(const Matmul& problem);
 
 }  // namespace narrowbit::cpu

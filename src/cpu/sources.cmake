@@ -1,6 +1,8 @@
 target_sources(narrowbit PRIVATE
+  src/cpu/attention/attention.cpp
   src/cpu/block_quantization.cpp
   src/cpu/four_bit.cpp
+  src/cpu/head_quantization.cpp
   src/cpu/isa.cpp
   src/cpu/matmul/choice.cpp
   src/cpu/matmul/epilogue.cpp

@@ -163,6 +163,11 @@ Argument Call::operator()(const char* name, const TensorView& view) {
   return argument;
 }
 
+void Call::check_finite(const char* name, float value) const {
+  if (!is_finite(value))
+    fail(quoted(name) + " is " + std::to_string(value) + ", but needs to be finite");
+}
+
 void Call::fail(const std::string& message) const {
   throw std::invalid_argument(std::string(operation_) + ": " + message);
 }

@@ -59,6 +59,7 @@ class Call {
   // Checks what holds for every tensor: device, sizes, strides and the pointer.
   Argument operator()(const char* name, const TensorView& view);
   [[noreturn]] void fail(const std::string& message) const;
+  void check_finite(const char* name, float value) const;
   [[nodiscard]] Device device() const { return device_; }
 
  private:

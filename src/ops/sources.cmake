@@ -1,6 +1,9 @@
 target_sources(narrowbit PRIVATE
+  src/ops/attention.cpp
   src/ops/checks.cpp
   src/ops/four_bit.cpp
+  src/ops/head_quantization.cpp
+  src/ops/heads.cpp
   src/ops/matmul.cpp
   src/ops/operands.cpp
   src/ops/quantize_blocks.cpp

@@ -1,7 +1,9 @@
 """Tensor-level operations on CPU and CUDA. docs/operations.md states their arithmetic."""
 
+from narrowbit.ops._attention import attention, attention_kernel, packed_attention
 from narrowbit.ops._four_bit import FourBitTensor, dequantize_4bit, quantize_4bit, table_4bit
 from narrowbit.ops._four_bit_linear import linear_4bit, linear_4bit_kernel
+from narrowbit.ops._head_quantization import quantize_channels, quantize_token_groups, subtract_mean
 from narrowbit.ops._matmul import linear, linear_kernel, scaled_matmul
 from narrowbit.ops._quantize import (
     dequantize,
@@ -16,6 +18,8 @@ from narrowbit.ops._statistics import column_amax, row_sums, squared_error
 
 __all__ = [
     "FourBitTensor",
+    "attention",
+    "attention_kernel",
     "column_amax",
     "dequantize",
     "dequantize_4bit",
@@ -23,15 +27,19 @@ __all__ = [
     "linear_4bit",
     "linear_4bit_kernel",
     "linear_kernel",
+    "packed_attention",
     "quantize_4bit",
+    "quantize_channels",
     "quantize_per_group",
     "quantize_per_token",
     "quantize_per_token_asymmetric",
     "quantize_static",
+    "quantize_token_groups",
     "quantize_topk",
     "quantize_weight",
     "row_sums",
     "scaled_matmul",
     "squared_error",
+    "subtract_mean",
     "table_4bit",
 ]

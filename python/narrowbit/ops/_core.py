@@ -155,6 +155,23 @@ linear_4bit = _define("linear_4bit", f"{LINEAR_4BIT_PARAMETERS}, Tensor(a!) out"
 column_amax = _define("column_amax", "Tensor input, Tensor(a!) amax")
 squared_error = _define("squared_error", "Tensor candidate, Tensor reference, Tensor(a!) sums")
 row_sums = _define("row_sums", "Tensor codes, Tensor(a!) sums")
+_HEADS = "bool heads_are_third, Tensor input"
+quantize_token_groups = _define(
+    "quantize_token_groups",
+    f"{_HEADS}, Tensor(a!) codes, Tensor(b!) scales, int group_size, Tensor? mean, float factor, "
+    "int pad_to",
+)
+subtract_mean = _define("subtract_mean", f"{_HEADS}, Tensor(a!) smoothed, Tensor(b!) mean")
+quantize_channels = _define(
+    "quantize_channels",
+    f"{_HEADS}, Tensor(a!) codes, Tensor(b!) scales, float max_code, Tensor(c!)? means",
+)
+_OPERANDS = "Tensor query, Tensor key, Tensor value"
+_SOFTMAX = "float? scale, int causal, bool smooth_keys, Tensor(a!) out, Tensor(b!)? log_sum_exp"
+attention = _define("attention", f"{_OPERANDS}, Tensor? mask, {_SOFTMAX}")
+packed_attention = _define(
+    "packed_attention", f"{_OPERANDS}, Tensor query_starts, Tensor key_starts, {_SOFTMAX}"
+)
 
 quantize_rows_into = _for_callers_outputs(quantize_rows, 1, 3)
 quantize_topk_into = _for_callers_outputs(quantize_topk, 3, 5)
