@@ -1,91 +1,175 @@
 // The quantizers of attention's operands.
 #include <cstdint>
+#include <cstring>
+#include <vector>
 
 #include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/token_buffer.hpp"
 
 namespace narrowbit::cpu {
 namespace {
 
-float at(const HeadTensor& tensor, std::int64_t b, std::int64_t h, std::int64_t t, int c) {
-  return load_float(tensor.data, tensor.dtype, tensor.offset(b, h, t, c));
-}
+// Tokens of one head. Their bounds do not depend on the threads, so neither do sums.
+struct Span {
+  static constexpr std::int64_t kTokens = 8 * kTokenRun;
 
+  std::int64_t index;
+  std::int64_t head_index;  // among the heads of the whole batch
+  std::int64_t batch;
+  std::int64_t head;
+  std::int64_t first;
+  std::int64_t count;
+
+  // Calls `body(first token, count)`.
+  template <class Body>
+  void for_each(std::int64_t length, const Body& body) const {
+    for_each_run(count, length,
+                 [&](std::int64_t begin, std::int64_t tokens) { body(first + begin, tokens); });
+  }
+
+  [[nodiscard]] std::int64_t offset(const HeadTensor& tensor, std::int64_t token) const {
+    return tensor.offset(batch, head, token);
+  }
+};
+
+// Calls `body(buffer, span)` on many threads.
 template <class Body>
-void for_each_head(const HeadShape& shape, const Body& body) {
-  parallel_for(shape.batch * shape.heads, 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) body(i, i / shape.heads, i % shape.heads);
+void for_each_span(const Kernels& kernels, const HeadShape& shape, const HeadTensor& input,
+                   const Body& body) {
+  const std::int64_t spans = ceil_div(shape.tokens, Span::kTokens);
+  const std::int64_t grain =
+      elementwise_grain(smaller(shape.tokens, Span::kTokens) * shape.channels);
+  parallel_for(shape.batch * shape.heads * spans, grain, [&](std::int64_t begin, std::int64_t end) {
+    TokenBuffer buffer(kernels, input, shape.channels);
+    for (std::int64_t index = begin; index < end; ++index) {
+      const std::int64_t head = index / spans;
+      const std::int64_t first = index % spans * Span::kTokens;
+      body(buffer, Span{index, head, head / shape.heads, head % shape.heads, first,
+                        smaller(Span::kTokens, shape.tokens - first)});
+    }
   });
 }
 
-float mean_of(const HeadTensor& input, std::int64_t tokens, std::int64_t b, std::int64_t h, int c) {
+struct ChannelTotal {
   double sum = 0;
-  for (std::int64_t t = 0; t < tokens; ++t) sum += at(input, b, h, t, c);
-  return channel_mean(sum, tokens);
+  float low = kMaxFloat;
+  float high = -kMaxFloat;
+
+  void add(const ChannelTotal& part) {
+    sum += part.sum;
+    low = is_nan(part.low) ? part.low : smaller(low, part.low);
+    high = is_nan(part.high) ? part.high : larger(high, part.high);
+  }
+};
+
+// [batch, heads, channels]
+std::vector<ChannelTotal> channel_totals(const Kernels& kernels, const HeadShape& shape,
+                                         const HeadTensor& input) {
+  const std::int64_t heads = shape.batch * shape.heads;
+  const std::int64_t spans = ceil_div(shape.tokens, Span::kTokens);
+  std::vector<ChannelTotal> parts(heads * spans * shape.channels);
+  for_each_span(kernels, shape, input, [&](TokenBuffer& buffer, const Span& span) {
+    ChannelTotal* const part = &parts[span.index * shape.channels];
+    span.for_each(kTokenRun, [&](std::int64_t first, std::int64_t tokens) {
+      const ChannelSummary run = buffer.summarize_source(span.offset(input, first), tokens);
+      for (int c = 0; c < shape.channels; ++c) {
+        part[c].add({double{run.shares[c]} * kTokenRun, run.lows[c], run.highs[c]});
+      }
+    });
+  });
+  if (spans == 1) return parts;
+  std::vector<ChannelTotal> totals(heads * shape.channels);
+  for (std::int64_t span = 0; span < heads * spans; ++span) {
+    for (int c = 0; c < shape.channels; ++c) {
+      totals[span / spans * shape.channels + c].add(parts[span * shape.channels + c]);
+    }
+  }
+  return totals;
 }
 
 }  // namespace
 
-void run(const TokenGroupQuantization& p) {
-  for_each_head(p.shape, [&](std::int64_t i, std::int64_t b, std::int64_t h) {
-    for (std::int64_t g = 0; g < p.groups; ++g) {
-      const auto each = [&](auto visit) {
-        for (std::int64_t t = g * p.group; t < smaller(p.shape.tokens, (g + 1) * p.group); ++t) {
-          for (int c = 0; c < p.shape.channels; ++c)
-            visit(
-                t, c,
-                (at(p.input, b, h, t, c) - (p.mean.data == nullptr ? 0 : at(p.mean, b, h, 0, c))) *
-                    p.factor);
-        }
-      };
-      std::uint32_t amax = 0;
-      each([&](std::int64_t, int, float z) { amax = larger(amax, magnitude_bits(z)); });
-      const Coding coding = token_group_coding(float_from_bits(amax));
-      p.scales[i * p.groups + g] = coding.scale;
-      each([&](std::int64_t t, int c, float z) {
-        static_cast<std::uint8_t*>(p.codes.data)[p.codes.offset(b, h, t, c)] =
-            encode_value(z, coding, DType::Int8, false);
-      });
+void run(const TokenGroupQuantization& problem) {
+  const Kernels& kernels = active_kernels();
+  const HeadShape& shape = problem.shape;
+  for_each_span(kernels, shape, problem.input, [&](TokenBuffer& buffer, const Span& span) {
+    ChannelValues mean;
+    for (int c = 0; c < shape.channels && problem.mean.data != nullptr; ++c) {
+      mean.at[c] = load_float(problem.mean.data, problem.mean.dtype,
+                              problem.mean.offset(span.batch, span.head, 0, c));
+    }
+    float* const scales = problem.scales + span.head_index * problem.groups;
+    span.for_each(problem.group, [&](std::int64_t first, std::int64_t tokens) {
+      const Coding coding = token_group_coding(
+          buffer.load(span.offset(problem.input, first), tokens, mean, problem.factor));
+      scales[first / problem.group] = coding.scale;
+      buffer.encode_tokens(tokens, coding.factor, problem.codes, span.offset(problem.codes, first));
+    });
+    if (span.first != 0) return;
+    for (std::int64_t group = ceil_div(shape.tokens, problem.group); group < problem.groups;
+         ++group) {
+      scales[group] = token_group_coding(0).scale;
     }
   });
 }
 
-void run(const MeanSubtraction& p) {
-  for_each_head(p.shape, [&](std::int64_t i, std::int64_t b, std::int64_t h) {
-    for (int c = 0; c < p.shape.channels; ++c) {
-      store_float(p.mean, p.input.dtype, i * p.shape.channels + c,
-                  mean_of(p.input, p.shape.tokens, b, h, c));
-      const float mean = load_float(p.mean, p.input.dtype, i * p.shape.channels + c);
-      for (std::int64_t t = 0; t < p.shape.tokens; ++t) {
-        float value = at(p.input, b, h, t, c) - mean;
-        if (p.input.dtype == DType::BFloat16) value = BFloat16::decode(BFloat16::encode(value));
-        store_float(p.output.data, DType::Float16, p.output.offset(b, h, t, c), value);
-      }
+void run(const MeanSubtraction& problem) {
+  // Their floats stay in L1.
+  constexpr std::int64_t kTokens = 16;
+  const Kernels& kernels = active_kernels();
+  const HeadShape& shape = problem.shape;
+  const DType dtype = problem.input.dtype;
+  const std::vector<ChannelTotal> totals = channel_totals(kernels, shape, problem.input);
+  for (std::int64_t i = 0; i < std::ssize(totals); ++i) {
+    store_float(problem.mean, dtype, i, channel_mean(totals[i].sum, shape.tokens));
+  }
+  for_each_span(kernels, shape, problem.input, [&](TokenBuffer& buffer, const Span& span) {
+    ChannelValues mean;
+    for (int c = 0; c < shape.channels; ++c) {
+      mean.at[c] = load_float(problem.mean, dtype, span.head_index * shape.channels + c);
     }
+    span.for_each(kTokens, [&](std::int64_t first, std::int64_t tokens) {
+      buffer.load(span.offset(problem.input, first), tokens, mean);
+      if (dtype == DType::BFloat16)
+        kernels.round_to_bfloat16(buffer.row(0), tokens * buffer.width());
+      buffer.write(problem.output, span.offset(problem.output, first), tokens,
+                   [&](const float* values, std::int64_t count, void* out) {
+                     kernels.narrow(values, count, DType::Float16, out);
+                   });
+    });
   });
 }
 
-void run(const ChannelQuantization& p) {
-  for_each_head(p.shape, [&](std::int64_t i, std::int64_t b, std::int64_t h) {
-    for (int c = 0; c < p.shape.channels; ++c) {
-      const float mean = p.means == nullptr ? 0 : mean_of(p.input, p.shape.tokens, b, h, c);
-      float low = at(p.input, b, h, 0, c);
-      float high = low;
-      for (std::int64_t t = 0; t < p.shape.tokens; ++t) {
-        const float value = at(p.input, b, h, t, c);
-        low = is_nan(value) ? value : smaller(low, value);
-        high = is_nan(value) ? value : larger(high, value);
-      }
-      const Coding coding = channel_coding(low, high, mean, p.max_code);
-      p.scales[i * p.shape.channels + c] = coding.scale;
-      if (p.means != nullptr) p.means[i * p.shape.channels + c] = mean;
-      for (std::int64_t t = 0; t < round_up(p.shape.tokens, kTokenPadding); ++t) {
-        static_cast<std::uint8_t*>(p.codes.data)[p.codes.offset(b, h, shuffled_position(t), c)] =
-            t >= p.shape.tokens || coding.factor == 0
-                ? 0
-                : Fp8::encode((at(p.input, b, h, t, c) - mean) * coding.factor);
-      }
+void run(const ChannelQuantization& problem) {
+  const Kernels& kernels = active_kernels();
+  const HeadShape& shape = problem.shape;
+  const std::vector<ChannelTotal> totals = channel_totals(kernels, shape, problem.input);
+  for_each_span(kernels, shape, problem.input, [&](TokenBuffer& buffer, const Span& span) {
+    ChannelValues mean;
+    ChannelValues factors;
+    for (int c = 0; c < shape.channels; ++c) {
+      const std::int64_t slot = span.head_index * shape.channels + c;
+      const ChannelTotal& total = totals[slot];
+      if (problem.means != nullptr) mean.at[c] = channel_mean(total.sum, shape.tokens);
+      const Coding coding = channel_coding(total.low, total.high, mean.at[c], problem.max_code);
+      factors.at[c] = coding.factor;
+      if (span.first != 0) continue;
+      problem.scales[slot] = coding.scale;
+      if (problem.means != nullptr) problem.means[slot] = mean.at[c];
     }
+    constexpr std::int64_t kRowWords = kTokenRun / sizeof(Word);
+    const Scratch<Word> codes(buffer.width() * kRowWords);
+    span.for_each(kTokenRun, [&](std::int64_t first, std::int64_t tokens) {
+      buffer.load(span.offset(problem.input, first), tokens, mean);
+      buffer.encode_channels(tokens, factors, DType::Float8E4M3, codes.data());
+      auto* const out =
+          static_cast<std::uint8_t*>(problem.codes.data) + span.offset(problem.codes, first);
+      for (int c = 0; c < shape.channels; ++c) {
+        std::memcpy(out + c * problem.codes.channel_stride, codes.data() + c * kRowWords,
+                    round_up(tokens, kTokenPadding));
+      }
+    });
   });
 }
 

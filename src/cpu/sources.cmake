@@ -1,5 +1,7 @@
 target_sources(narrowbit PRIVATE
   src/cpu/attention/attention.cpp
+  src/cpu/attention/key_tiles.cpp
+  src/cpu/attention/query_block.cpp
   src/cpu/block_quantization.cpp
   src/cpu/four_bit.cpp
   src/cpu/head_quantization.cpp
@@ -13,7 +15,8 @@ target_sources(narrowbit PRIVATE
   src/cpu/row_quantization.cpp
   src/cpu/simd/portable.cpp
   src/cpu/statistics.cpp
-  src/cpu/strided.cpp)
+  src/cpu/strided.cpp
+  src/cpu/token_buffer.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

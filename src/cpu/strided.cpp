@@ -18,7 +18,9 @@ void copy_elements(const void* source, std::int64_t source_stride, void* out,
 
 void copy_strided(const void* source, std::int64_t source_stride, void* out,
                   std::int64_t out_stride, std::int64_t count, int element_size) {
-  if (element_size == 1) {
+  if (source_stride == 1 && out_stride == 1) {
+    std::memcpy(out, source, count * element_size);
+  } else if (element_size == 1) {
     copy_elements<1>(source, source_stride, out, out_stride, count);
   } else if (element_size == 2) {
     copy_elements<2>(source, source_stride, out, out_stride, count);

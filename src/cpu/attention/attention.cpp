@@ -1,111 +1,92 @@
-// Attention, one query at a time.
-#include <cmath>
+// Attention in waves: the keys of some sequences are quantized, and then their queries attend.
+#include <cstdint>
+#include <span>
+#include <string>
 #include <vector>
 
+#include "cpu/attention/key_tiles.hpp"
+#include "cpu/attention/query_block.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
+#include "narrowbit/runtime.hpp"
 
 namespace narrowbit::cpu {
 namespace {
 
-struct Sequence {
-  std::int64_t first_query, queries, first_key, keys;
-};
+// Enough to keep a thread busy, and few enough (512 KiB with 128 channels) to stay in its cache.
+constexpr std::int64_t kWaveTilesPerThread = 16;
 
-float quantize(const std::vector<float>& values, std::int8_t* codes) {
-  std::uint32_t amax = 0;
-  for (const float value : values) amax = larger(amax, magnitude_bits(value));
-  const Coding coding = symmetric_coding(float_from_bits(amax), {});
-  for (const float value : values)
-    *codes++ = static_cast<std::int8_t>(encode_value(value, coding, DType::Int8, false));
-  return coding.scale;
-}
-
-float at(const HeadTensor& tensor, std::int64_t b, std::int64_t h, std::int64_t t, int c) {
-  return load_float(tensor.data, tensor.dtype, tensor.offset(b, h, t, c));
-}
-
-void attend(const Attention& p, std::int64_t b, std::int64_t head, const Sequence& s) {
-  const std::int64_t group = p.query_heads / p.key_heads;
-  const std::int64_t shift = diagonal_shift(p.causal, s.queries, s.keys);
-  const int d = p.channels;
-  const int dv = p.value_channels;
-  const auto bias = [&](std::int64_t h, std::int64_t i, std::int64_t j) {
-    if (j > i + shift) return minus_infinity();
-    return p.mask.data == nullptr ? 0.0F : p.bias_at(p.mask.offset(b, h, i, j));
+// Calls `visit(sequence)` for each one that has queries.
+template <class Visit>
+void for_each_sequence(const Attention& problem, const Visit& visit) {
+  const auto visit_heads = [&](std::int64_t batch, std::int64_t first_query, std::int64_t queries,
+                               std::int64_t first_key, std::int64_t keys) {
+    const std::int64_t shift = diagonal_shift(problem.causal, queries, keys);
+    for (std::int64_t head = 0; head < problem.key_heads && queries > 0; ++head) {
+      visit(HeadSequence{batch, head, problem.query_heads / problem.key_heads, first_query, queries,
+                         first_key, smaller(keys, queries + shift), shift});
+    }
   };
-  std::vector<char> live(s.keys);
-  std::vector<double> sums(d);
-  std::int64_t count = 0;
-  for (std::int64_t j = 0; j < s.keys; ++j) {
-    for (std::int64_t i = group * s.queries - 1; i >= 0 && live[j] == 0; --i) {
-      live[j] = bias(head * group + i / s.queries, i % s.queries, j) < kAbsorbingBias ? 0 : 1;
+  if (!problem.is_packed()) {
+    for (std::int64_t batch = 0; batch < problem.batch; ++batch) {
+      visit_heads(batch, 0, problem.queries, 0, problem.keys);
     }
-    count += live[j];
-    for (int c = 0; c < d && live[j] != 0 && p.smooth_keys; ++c)
-      sums[c] += at(p.key, b, head, s.first_key + j, c);
+    return;
   }
-  std::vector<float> mean(d), row(d), scales(s.keys), values(s.keys * dv), scores(s.keys),
-      total(dv);
-  std::vector<std::int8_t> codes(s.keys * d), query(d);
-  for (int c = 0; c < d; ++c) mean[c] = channel_mean(sums[c], larger<std::int64_t>(count, 1));
-  for (std::int64_t j = 0; j < s.keys; ++j) {
-    for (int c = 0; c < d; ++c)
-      row[c] = live[j] != 0 ? at(p.key, b, head, s.first_key + j, c) - mean[c] : 0;
-    scales[j] = quantize(row, &codes[j * d]);
-    for (int c = 0; c < dv; ++c) values[j * dv + c] = at(p.value, b, head, s.first_key + j, c);
+  const SequenceStarts& queries = problem.query_starts;
+  const SequenceStarts& keys = problem.key_starts;
+  for (std::int64_t i = 0; i < problem.packed_sequences; ++i) {
+    visit_heads(0, queries.at(i), queries.at(i + 1) - queries.at(i), keys.at(i),
+                keys.at(i + 1) - keys.at(i));
   }
-  for (std::int64_t h = head * group; h < (head + 1) * group; ++h) {
-    for (std::int64_t i = 0; i < s.queries; ++i) {
-      float restored = 0;
-      for (int c = 0; c < d; ++c) row[c] = at(p.query, b, h, s.first_query + i, c);
-      for (int c = 0; c < d; ++c) restored += row[c] * mean[c];
-      const float factor = quantize(row, query.data()) * p.scale * kLog2E;
-      float top = -kMaxFloat;
-      for (std::int64_t j = 0; j < s.keys; ++j) {
-        scores[j] = bias(h, i, j);
-        if (scores[j] == minus_infinity()) continue;
-        int dot = 0;
-        for (int c = 0; c < d; ++c) dot += query[c] * codes[j * d + c];
-        scores[j] += static_cast<float>(dot) * scales[j] * factor;
-        top = larger(top, scores[j]);
-      }
-      float sum = 0;
-      total.assign(dv, 0);
-      for (std::int64_t j = 0; j < s.keys; ++j) {
-        if (scores[j] == minus_infinity()) continue;
-        const float weight = exp2f(scores[j] - top);
-        sum += weight;
-        for (int c = 0; c < dv; ++c) total[c] += weight * values[j * dv + c];
-      }
-      for (int c = 0; c < dv; ++c)
-        store_float(p.out.data, p.out.dtype, p.out.offset(b, h, s.first_query + i, c),
-                    sum == 0 ? 0 : total[c] / sum);
-      if (p.log_sum_exp == nullptr) continue;
-      p.log_sum_exp[(b * p.query_heads + h) * p.queries + s.first_query + i] =
-          (log2f(sum) + top) * kLn2 + restored * p.scale;
+  // The queries outside every sequence.
+  const std::int64_t end = queries.at(problem.packed_sequences);
+  visit_heads(0, 0, queries.at(0), 0, 0);
+  visit_heads(0, end, problem.queries - end, 0, 0);
+}
+
+void run_wave(const Kernels& kernels, const Attention& problem,
+              std::span<const HeadSequence> sequences) {
+  struct Task {
+    std::int64_t sequence;
+    std::int64_t first_row;
+  };
+  std::vector<Task> tasks;
+  for (std::int64_t i = 0; i < std::ssize(sequences); ++i) {
+    // Backwards, so that the shortest causal blocks come last and threads finish together.
+    for (std::int64_t block = ceil_div(sequences[i].rows(), QueryBlock::kRows); block-- > 0;) {
+      tasks.push_back({i, block * QueryBlock::kRows});
     }
   }
+  const KeyTiles tiles(kernels, problem, sequences);
+  parallel_for(std::ssize(tasks), 1, [&](std::int64_t begin, std::int64_t end) {
+    QueryBlock block(kernels, problem, tiles);
+    for (const Task& task : std::span(tasks).subspan(begin, end - begin)) {
+      block.attend(sequences[task.sequence], task.sequence, task.first_row);
+    }
+  });
 }
 
 }  // namespace
 
 void run(const Attention& problem) {
-  std::vector<Sequence> sequences{{0, problem.queries, 0, problem.is_packed() ? 0 : problem.keys}};
-  for (std::int64_t i = 0; i < problem.packed_sequences; ++i) {
-    const std::int64_t query = problem.query_starts.at(i);
-    const std::int64_t key = problem.key_starts.at(i);
-    sequences.push_back(
-        {query, problem.query_starts.at(i + 1) - query, key, problem.key_starts.at(i + 1) - key});
-  }
-  parallel_for(problem.batch * problem.key_heads, 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      for (const Sequence& sequence : sequences)
-        attend(problem, i / problem.key_heads, i % problem.key_heads, sequence);
-    }
+  const Kernels& kernels = active_kernels();
+  const std::int64_t wave_tiles = kWaveTilesPerThread * cpu_threads();
+  std::vector<HeadSequence> wave;
+  std::int64_t tiles = 0;
+  for_each_sequence(problem, [&](const HeadSequence& sequence) {
+    wave.push_back(sequence);
+    tiles += larger<std::int64_t>(sequence.tiles(), 1);
+    if (tiles < wave_tiles) return;
+    run_wave(kernels, problem, wave);
+    wave.clear();
+    tiles = 0;
   });
+  run_wave(kernels, problem, wave);
 }
 
-std::string kernel_name(const Attention& /*problem*/) { return "cpu scalar"; }
+std::string kernel_name(const Attention& /*problem*/) {
+  return to_string(active_cpu_isa()) + " int8 attention";
+}
 
 }  // namespace narrowbit::cpu

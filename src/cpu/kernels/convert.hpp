@@ -44,6 +44,13 @@ void narrow(const float* buffer, std::int64_t count, DType dtype, void* out) {
   });
 }
 
+template <class V>
+void round_to_bfloat16(float* buffer, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += V::kLanes) {
+    store(buffer + i, encode_bfloat16<V>(load<Floats<V>>(buffer + i)) << 16);
+  }
+}
+
 template <class V, Bits<V> (*LoadWords)(const std::uint8_t*)>
 void pack_words(const std::uint8_t* codes, std::int64_t count, Word* buffer) {
   constexpr int kStep = V::kLanes * V::kCodesPerWord;

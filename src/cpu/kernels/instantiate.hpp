@@ -1,6 +1,7 @@
 // Builds the kernel table of one instruction set.
 #pragma once
 
+#include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/convert.hpp"
 #include "cpu/kernels/four_bit_decode.hpp"
 #include "cpu/kernels/four_bit_encode.hpp"
@@ -10,6 +11,7 @@
 #include "cpu/kernels/streamed_product.hpp"
 #include "cpu/kernels/table.hpp"
 #include "cpu/kernels/tile_product.hpp"
+#include "cpu/kernels/tokens.hpp"
 
 namespace narrowbit::cpu {
 
@@ -26,6 +28,7 @@ consteval Kernels instantiate_kernels() {
       .weight_offset = V::kWeightOffset,
       .decode = decode<V>,
       .narrow = narrow<V>,
+      .round_to_bfloat16 = round_to_bfloat16<V>,
       .smooth = smooth<V>,
       .extend_bounds = extend_bounds<V>,
       .encode = encode<V>,
@@ -45,6 +48,13 @@ consteval Kernels instantiate_kernels() {
       .tile_int8 = multiply_tile<V, IntegerSums<V>>,
       .tile_float = multiply_tile<V, FloatSums<V>>,
       .finish_row = finish_row<V>,
+      .widen_tokens = widen_tokens<V>,
+      .summarize_channels = summarize_channels<V>,
+      .measure_tokens = measure_tokens<V>,
+      .divide_tokens = divide_tokens<V>,
+      .encode_channels = encode_channels<V>,
+      .decode_bias = decode_bias<V>,
+      .attend = attend<V>,
   };
 }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "formats/coding.hpp"
+#include "narrowbit/attention.hpp"
 #include "narrowbit/tensor.hpp"
 #include "problems/four_bit.hpp"
 #include "problems/matrix.hpp"
@@ -84,6 +85,54 @@ struct RowEpilogue {
   std::uint32_t excess;  // subtracted from integer sums first, modulo 2^32
 };
 
+// The most tokens of a head that a kernel takes at once, and so the keys in a tile of attention.
+inline constexpr std::int64_t kTokenRun = 128;
+// Attention takes keys, and the values' channels, in multiples of this.
+inline constexpr std::int64_t kKeyStep = 8;
+
+// Floats between two tokens in a buffer of tokens: whole pairs of the widest vectors.
+NARROWBIT_INLINE constexpr std::int64_t token_width(int channels) { return round_up(channels, 32); }
+
+struct TokenRows {
+  const void* data;
+  DType dtype;
+  std::int64_t stride;
+  std::int64_t tokens;
+  int channels;
+};
+
+// Of each channel of a run of tokens. All three are NaN if the channel holds a NaN.
+struct ChannelSummary {
+  float shares[kMaxHeadSize];  // the sum over kTokenRun, which cannot overflow
+  float lows[kMaxHeadSize];
+  float highs[kMaxHeadSize];
+};
+
+// Queries and the state of their online softmax. Each array's last dimension is the panel's rows.
+struct QueryPanel {
+  const Word* words;              // [step], from pack_activations
+  const std::uint32_t* excess;    // what weight_offset adds to each product
+  const float* factors;           // from products to scores in powers of two
+  const std::int32_t* last_keys;  // that each row sees; they never fall
+  float* peaks;                   // the largest score so far
+  float* sums;                    // of 2^(score - peak)
+  float* out;                     // [channel]: the result over the keys so far
+};
+
+// A tile of keys with their values, each readable up to a multiple of kKeyStep keys.
+struct PackedKeys {
+  std::int64_t first;  // in the sequence
+  std::int64_t count;
+  std::int64_t key_words;
+  std::int64_t value_channels;  // a multiple of kKeyStep
+  const Word* keys;             // [key][key_words], from pack_weights
+  const Word* values;           // [channel][kTokenRun codes], from pack_activations
+  const float* key_scales;
+  const float* value_scales;    // for each key; finite
+  const float* channel_scales;  // for each value channel
+  const float* bias;            // [key][panel_rows]; may be null
+};
+
 struct Kernels {
   int lanes;
   int panel_rows;
@@ -97,6 +146,7 @@ struct Kernels {
                  float* buffer);
   // Rounds to a float dtype.
   void (*narrow)(const float* buffer, std::int64_t count, DType dtype, void* out);
+  void (*round_to_bfloat16)(float* buffer, std::int64_t count);
 
   // buffer = value * smoothing, which may be null. Returns the largest magnitude's bits.
   std::uint32_t (*smooth)(const void* source, DType dtype, const float* smoothing,
@@ -134,6 +184,27 @@ struct Kernels {
   void (*tile_int8)(const TileProduct& product);
   void (*tile_float)(const TileProduct& product);
   void (*finish_row)(const RowEpilogue& epilogue, std::int64_t count, DType dtype, void* out);
+
+  // buffer[token] = (row - mean) * factor, and zeros up to the width, which `mean` must have too.
+  // Returns the largest magnitude's bits.
+  std::uint32_t (*widen_tokens)(const TokenRows& rows, const float* mean, float factor,
+                                float* buffer);
+  void (*summarize_channels)(const TokenRows& rows, ChannelSummary& summary);
+  // The largest magnitude in each token, times the channels' factors unless they are null. NaN
+  // sticks. `tokens` is a multiple of 4.
+  void (*measure_tokens)(const float* buffer, std::int64_t tokens, std::int64_t width,
+                         const float* factors, float* amax);
+  // Multiplies each token by the reciprocal of its scale.
+  void (*divide_tokens)(float* buffer, std::int64_t tokens, std::int64_t width,
+                        const float* scales);
+  // quads[position / 4][channel] = four tokens' codes of value * factor, for kTokenRun positions.
+  // fp8 goes to its shuffled_position. A factor of 0 or a missing token gives a code of 0.
+  void (*encode_channels)(const float* buffer, std::int64_t tokens, int channels,
+                          const float* factors, DType dtype, Word* quads);
+  // Attention::bias_at of each element of a mask.
+  void (*decode_bias)(const void* source, DType dtype, std::int64_t count, float* buffer);
+  // Extends the panel's softmax and its result over the tile.
+  void (*attend)(const QueryPanel& panel, const PackedKeys& tile);
 };
 
 extern const Kernels kPortableKernels;

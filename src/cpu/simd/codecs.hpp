@@ -62,10 +62,15 @@ NARROWBIT_INLINE void store_floats(Float16 /*format*/, std::uint16_t* out, Float
 }
 
 template <class V>
-NARROWBIT_INLINE void store_floats(BFloat16 /*format*/, std::uint16_t* out, Floats<V> values) {
+NARROWBIT_INLINE Bits<V> encode_bfloat16(Floats<V> values) {
   const auto bits = reinterpret_cast<Bits<V>>(values);
   const Bits<V> rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  V::store_uint16(out, nan_mask<V>(values) ? splat<Bits<V>>(0x7FFFU) : rounded);
+  return nan_mask<V>(values) ? splat<Bits<V>>(0x7FFFU) : rounded;
+}
+
+template <class V>
+NARROWBIT_INLINE void store_floats(BFloat16 /*format*/, std::uint16_t* out, Floats<V> values) {
+  V::store_uint16(out, encode_bfloat16<V>(values));
 }
 
 // Writes `vector_at(i)` to out[i...] for each vector of `count` elements, and nothing beyond.

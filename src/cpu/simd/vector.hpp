@@ -77,13 +77,21 @@ NARROWBIT_INLINE Floats<V> to_floats(Ints<V> values) {
   return __builtin_convertvector(values, Floats<V>);
 }
 
+using Quad = std::int32_t __attribute__((vector_size(16)));
+
+// The largest of each 128 bits' first lanes, of their second lanes, and so on.
 template <class V>
-NARROWBIT_INLINE std::int32_t largest_lane(Ints<V> values) {
-  using Quad = std::int32_t __attribute__((vector_size(16)));
+NARROWBIT_INLINE Quad largest_quad(Ints<V> values) {
   Quad quads[V::kLanes / 4];
   store(quads, values);
   Quad top = quads[0];
   for (int i = 1; i < V::kLanes / 4; ++i) top = lane_max(top, quads[i]);
+  return top;
+}
+
+template <class V>
+NARROWBIT_INLINE std::int32_t largest_lane(Ints<V> values) {
+  const Quad top = largest_quad<V>(values);
   return larger(larger<std::int32_t>(top[0], top[2]), larger<std::int32_t>(top[1], top[3]));
 }
 
