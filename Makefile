@@ -79,7 +79,7 @@ test-python: install $(VENV)/check-tools.stamp
 # PEER_CHECK is a script that compares narrowbit.compat with other libraries' recorded outputs.
 test-peers: install
 	$(if $(PEER_CHECK),,$(error name the script with PEER_CHECK=...))
-	"$(BIN)/python" "$(PEER_CHECK)" --only 4bit
+	"$(BIN)/python" "$(PEER_CHECK)"
 
 lint: lint-format lint-python lint-tidy
 
