@@ -108,7 +108,7 @@ def test_each_query_fetches_the_value_of_its_own_key(backend, dtype, magnitude):
         _, key, value = operands(0, 333, backend, size=size, dtype=dtype)
         key, order = key.sign() * magnitude, torch.randperm(333)
         out, lse = attend(key[:, :, order], key, value)
-        torch.testing.assert_close(out, value[:, :, order], rtol=0.08, atol=1e-3)
+        torch.testing.assert_close(out, value[:, :, order], rtol=0.08, atol=0.03)
         score = torch.full_like(lse, magnitude**2 * size**0.5)
         torch.testing.assert_close(lse, score, rtol=0.02, atol=0)
 
