@@ -3,17 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowbit._attention import import_hook as _import_hook
+
 if TYPE_CHECKING:
     from narrowbit import compat, ops
+    from narrowbit._attention.drop_in import attention
     from narrowbit._checkpoint import load, save
     from narrowbit._nn import QuantizedLinear
     from narrowbit._quantize import quantize
 
-__all__ = ["QuantizedLinear", "compat", "load", "ops", "quantize", "save"]
+__all__ = ["QuantizedLinear", "attention", "compat", "load", "ops", "quantize", "save"]
 
 # Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
 _HOMES = {
     "QuantizedLinear": "_nn",
+    "attention": "_attention.drop_in",
     "quantize": "_quantize",
     "load": "_checkpoint",
     "save": "_checkpoint",
@@ -35,3 +39,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_import_hook.install()

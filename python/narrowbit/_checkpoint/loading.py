@@ -8,6 +8,7 @@ from typing import Any, cast
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from narrowbit._attention.models import restore_choice
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source, common_place, read_headers, read_json_object
 from narrowbit._checkpoint.formats import read_block
@@ -94,6 +95,7 @@ def _read_config(
     overrides = {key: value for key, value in options.items() if key != "dtype"}
     try:
         config, rest = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **overrides)
+        restore_choice(config)
     except Exception as error:  # each config class validates in its own way
         raise CheckpointError(f"{file}: {' '.join(str(error).split())}") from error
     rest.pop("name_or_path", None)

@@ -12,6 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from narrowbit._attention.models import record_choice
 from narrowbit._checkpoint import names
 from narrowbit._checkpoint.conversions import Conversions
 from narrowbit._checkpoint.description import CheckpointError
@@ -70,6 +71,7 @@ class Quantizer(HfQuantizer):
 
     def write_config(self, model: PreTrainedModel) -> None:
         take_blocks(model.config)
+        record_choice(model)
         format = choose_format(quantized_layers(model).values(), self.quantization_config.format)
         model.config.quantization_config = format.write(describe(model))
 

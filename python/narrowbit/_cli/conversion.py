@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from narrowbit._attention.models import CHOICES as ATTENTION_CHOICES
 from narrowbit._calibration import text_windows
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.folder import check_destination
@@ -51,10 +52,13 @@ def convert(
     output: str,
     calibration: str | None,
     skip: list[str] | None,
+    attention: str | None,
     force: bool,
     device_name: str | None,
 ) -> Conversion:
     scheme = _checked_scheme(scheme_name, calibration)
+    if attention is not None and attention not in ATTENTION_CHOICES:
+        raise ValueError(f"--attention is {attention!r}, but must be int8")
     device = models.choose_device(device_name)
     text = _calibration_text(calibration)
     source = Source(model_name)
@@ -75,7 +79,13 @@ def convert(
                 inputs = [{"input_ids": ids, "labels": ids} for ids in inputs]
         with progress_display() as progress, _explaining_failed_inputs():
             report = quantize_with_report(
-                model, scheme, calibration=inputs, skip=skip, tokenizer=tokenizer, progress=progress
+                model,
+                scheme,
+                calibration=inputs,
+                skip=skip,
+                attention=attention,
+                tokenizer=tokenizer,
+                progress=progress,
             )
             progress("Saving", 0, 0)
             add_files = functools.partial(_add_preprocessing, source, tokenizer)

@@ -34,6 +34,10 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="NAME", help="A module name or glob that stays float. Repeatable."),
     ] = None,
+    attention: Annotated[
+        str | None,
+        typer.Option(metavar="int8", help="Use 8-bit attention wherever that is faster."),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace a checkpoint that is already in DIR.")
     ] = False,
@@ -43,7 +47,7 @@ def quantize(
     """Quantize a model and save it with its tokenizer."""
     from narrowbit._cli.conversion import convert
 
-    result = convert(model, scheme, output, calibration, skip, force, device)
+    result = convert(model, scheme, output, calibration, skip, attention, force, device)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
         return

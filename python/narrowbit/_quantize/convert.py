@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from narrowbit._attention import models as attention_models
 from narrowbit._calibration import LayerRecipe, Progress, Recipe, calibrate
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_float_linear
@@ -24,15 +25,19 @@ def quantize(
     *,
     calibration: str | Iterable[Any] | None = None,
     skip: Iterable[str] | None = None,
+    attention: str | None = None,
 ) -> Model:
     """Replaces the linear layers of `model` by `QuantizedLinear`, in place, and returns it.
 
     `calibration` is None (the model is never run), "self" (a language model samples its own text)
     or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments.
     `skip` names modules that stay float, by their names, the ends of their names, or globs.
+    `attention="int8"` also switches a transformers model to `narrowbit.attention`.
     If this raises, the model is as it was. What was done is logged to the "narrowbit" logger.
     """
-    report = quantize_with_report(model, scheme, calibration=calibration, skip=skip)
+    report = quantize_with_report(
+        model, scheme, calibration=calibration, skip=skip, attention=attention
+    )
     limits = [line for why, line in report.float_lines().items() if why not in EXPECTED_REASONS]
     for line in report.summary():
         _log.log(logging.WARNING if line in limits else logging.INFO, "%s", line)
@@ -45,6 +50,7 @@ def quantize_with_report(
     *,
     calibration: str | Iterable[Any] | None = None,
     skip: Iterable[str] | None = None,
+    attention: str | None = None,
     tokenizer: Any = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -54,6 +60,8 @@ def quantize_with_report(
     """
     scheme = get_scheme(scheme)
     _check_arguments(model, scheme, calibration)
+    if attention is not None:
+        attention_models.check_choice("quantize", model, attention)
     selection = select_layers(model, scheme, skip)
     if not selection.layers:
         raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
@@ -68,8 +76,10 @@ def quantize_with_report(
         for name, layer in selection.layers.items():
             built[name] = _with_device_hook(recipe.layers[name].build(layer), layer)
             progress("Quantizing", len(built), len(selection.layers))
-        report = _report(model, scheme, selection, recipe, built)
+        report = _report(model, scheme, selection, recipe, built, attention)
         swap_in(model, selection, recipe, built)
+    if attention is not None:
+        attention_models.switch(model)
     return report
 
 
@@ -119,6 +129,7 @@ def _report(
     selection: Selection,
     recipe: Recipe,
     built: dict[str, QuantizedLinear],
+    attention: str | None,
 ) -> Report:
     weight_only = [
         name for name, layer in built.items() if layer.scheme.activations != scheme.activations
@@ -136,4 +147,5 @@ def _report(
         weight_only_weights=sum(sizes[name] for name in weight_only),
         smoothed={name: own.alpha for name, own in recipe.layers.items() if own.alpha is not None},
         unreached=recipe.unreached,
+        attention=attention,
     )

@@ -20,6 +20,7 @@ class Report:
     weight_only_weights: int
     smoothed: dict[str, float]  # layer -> alpha
     unreached: list[str]  # layers that no calibration input ran
+    attention: str | None
 
     def summary(self) -> list[str]:
         """A few lines for a person to read."""
@@ -46,6 +47,8 @@ class Report:
             lines.append(
                 f"Calibration never ran {_count(self.unreached)}: {abridged(self.unreached)}"
             )
+        if self.attention:
+            lines.append(f"Switched attention to {self.attention}, wherever that is faster")
         return lines
 
     def float_lines(self) -> dict[str, str]:

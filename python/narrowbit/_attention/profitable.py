@@ -1,0 +1,54 @@
+"""Where 8-bit attention, with its quantization, is faster than PyTorch's."""
+
+import os
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from narrowbit._library import native
+
+_VARIABLE = "NARROWBIT_ATTENTION_PATH"
+_Function = TypeVar("_Function")
+
+
+def _constant_when_compiled(function: _Function) -> _Function:
+    return cast(_Function, torch.compiler.assume_constant_result(function))
+
+
+def is_forced() -> bool:
+    path = os.environ.get(_VARIABLE)
+    if path and path != "int8":
+        raise ValueError(f"{_VARIABLE} is {path!r}, but needs to be int8 or unset")
+    return bool(path)
+
+
+def is_faster(
+    query: Tensor, key: Tensor, dtype: torch.dtype, is_masked: bool, is_causal: bool
+) -> bool:
+    """For [..., tokens, channels] tensors that are not yet checked, nor cast to `dtype`."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if query.is_cuda:
+        return queries >= 1024 and keys >= 1024 and gpu_path(query.device.index) == "sm90"
+    # Fewer queries do not pay for quantizing the keys and values, nor less work for the call.
+    return (
+        queries >= 64
+        and keys >= 64
+        and query.numel() * keys >= 2**23
+        and _cpu_is_faster(dtype.itemsize)
+    )
+
+
+@_constant_when_compiled
+def _cpu_is_faster(itemsize: int) -> bool:
+    """With AMX, which our kernels do not use, PyTorch has a matrix unit for 16-bit floats."""
+    if itemsize == 2 and torch.cpu._is_amx_tile_supported():
+        return False
+    return native.cpu_info()["active_isa"] != "portable"
+
+
+@_constant_when_compiled
+def gpu_path(index: int) -> str:
+    """Which kernels this GPU runs; "unsupported" too if none were built."""
+    gpus = native.cuda_info()["devices"]
+    return gpus[index]["path"] if index < len(gpus) else "unsupported"
