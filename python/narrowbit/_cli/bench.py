@@ -15,6 +15,7 @@ from narrowbit._cli.options import Device
 if TYPE_CHECKING:
     import torch
 
+    from narrowbit._bench.attention import Case
     from narrowbit._bench.table import Table
     from narrowbit._nn.schemes import Scheme
 
@@ -24,6 +25,7 @@ _FAMILIES = {
     "smoothquant": ("-d", "-m", "-n"),
     "linear": ("-d", "-m", "--shape", "--scheme"),
     "4bit": ("-d", "-m", "--shape", "--scheme"),
+    "attention": ("-d", "--shape"),
     "memory": ("--scheme",),
 }
 _LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
@@ -59,7 +61,7 @@ def bench(
     dtypes: Annotated[
         list[str] | None,
         _list_option(
-            "-d", "Input dtypes: bf16, fp16, fp32.", "bf16; fp32 for linear and 4bit on a CPU"
+            "-d", "Input dtypes: bf16, fp16, fp32.", "bf16; on a CPU fp32, except for smoothquant"
         ),
     ] = None,
     rows: Annotated[list[str] | None, _list_option("-m", "Row counts.", "by family")] = None,
@@ -69,7 +71,9 @@ def bench(
     shapes: Annotated[
         list[str] | None,
         _list_option(
-            "--shape", "Weights for linear and 4bit, as NxK.", "Llama-3.1-8B's; 4096x4096 on a CPU"
+            "--shape",
+            "Weights for linear and 4bit, as NxK. For attention, BxHxLxD or BxHxLxD:causal.",
+            "by family",
         ),
     ] = None,
     schemes: Annotated[
@@ -114,9 +118,12 @@ def bench(
 
 
 def _all_families(lists: Lists) -> list[str]:
-    """4bit sits out if a scheme was given that it cannot take."""
-    takes_schemes = all(scheme.packing for scheme in _schemes("4bit", lists))
-    return [family for family in _FAMILIES if family != "4bit" or takes_schemes]
+    """4bit sits out for a scheme that it cannot take, and attention for shapes of weights."""
+    sits_out = {
+        "4bit": not all(scheme.packing for scheme in _schemes("4bit", lists)),
+        "attention": "--shape" in lists,
+    }
+    return [family for family in _FAMILIES if not sits_out.get(family)]
 
 
 def _schemes(family: str, lists: Lists) -> "list[Scheme]":
@@ -129,7 +136,7 @@ def _schemes(family: str, lists: Lists) -> "list[Scheme]":
 def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Table]":
     import torch
 
-    from narrowbit._bench import four_bit, linear, memory, smoothquant
+    from narrowbit._bench import attention, four_bit, linear, memory, smoothquant
 
     schemes = _schemes(family, lists)
     if family == "memory":
@@ -137,6 +144,8 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
     on_cpu = device.type == "cpu"
     names = lists.get("-d", ["fp32" if family != "smoothquant" and on_cpu else "bf16"])
     dtypes = [getattr(torch, _dtype_name(name)) for name in names]
+    if family == "attention":
+        return attention.tables(device, dtypes, [_case(word) for word in lists.get("--shape", ())])
     rows = [_size("-m", word) for word in lists.get("-m", ())]
     if family == "smoothquant":
         columns = [_size("-n", word) for word in lists.get("-n", ["5120"])]
@@ -177,6 +186,22 @@ def _shape(word: str) -> tuple[int, int]:
     if not cross:
         raise ValueError(f"--shape has {word!r}, but takes only the form NxK, such as 4096x4096")
     return _size("--shape", outputs), _size("--shape", inputs)
+
+
+def _case(word: str) -> "Case":
+    from narrowbit._attention.drop_in import MAX_HEAD_SIZE
+    from narrowbit._bench.attention import Case
+
+    sizes = word.removesuffix(":causal").split("x")
+    if len(sizes) != 4:
+        raise ValueError(
+            f"--shape has {word!r}, but `bench attention` takes only batch, heads, tokens and "
+            "head size, such as 1x24x4608x128 or 1x24x4608x128:causal"
+        )
+    shape = tuple(_size("--shape", size) for size in sizes)
+    if shape[3] > MAX_HEAD_SIZE:
+        raise ValueError(f"--shape has a head size of {shape[3]}, but the most is {MAX_HEAD_SIZE}")
+    return Case(shape, word.endswith(":causal"))
 
 
 def _describe(device: "torch.device") -> str:

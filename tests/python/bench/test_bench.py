@@ -84,6 +84,24 @@ def test_4bit_runs_shapes_that_bitsandbytes_cannot(capsys, caplog, shape):
     assert "bitsandbytes' layer sits out" in caplog.text
 
 
+def test_attention_reports_time_error_and_the_quantizers(capsys, device):
+    shapes = ["2x2x200x64", "2x2x200x64:causal"]
+    rows, quantizers = tables(
+        capsys, "attention", "--shape", *shapes, "-d", "bf16", "--device", device
+    )
+    assert [row["shape"] for row in rows] == shapes
+    elements = 2 * 2 * 200 * 64
+    baseline = "PyTorch" if device == "cpu" else "FlashAttention"
+    for row, operations in zip(rows, (4 * 200 * elements, 2 * 200 * elements), strict=True):
+        assert 1e6 * row["TOPS"] * row["us"] == pytest.approx(operations)
+        assert row[f"x {baseline}"] == pytest.approx(row[f"{baseline} us"] / row["us"])
+        assert 0.005 < row["relative L1"] < 0.04
+        assert 0 < row["1 - cosine"] < 0.001
+    moved = {row["quantizer"]: 1e3 * row["GB/s"] * row["us"] / elements for row in quantizers}
+    expected = {"per_block_int8": 6, "per_warp_int8": 6, "sub_mean": 4, "per_channel_fp8": 3.32}
+    assert moved == pytest.approx(expected, rel=0.01)
+
+
 def test_memory_counts_int4s_scales_in_16_bits(capsys):
     [[nf4, int4]] = tables(capsys, "memory", "--scheme", "nf4", "int4")
     quantized, others = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096 + 65 * 4096
@@ -106,7 +124,10 @@ def test_memory_prints_markdown(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("attention", "FAMILY is 'attention'"),
+        ("softmax", "FAMILY is 'softmax'"),
+        ("attention --shape 64x64", "such as 1x24x4608x128"),
+        ("attention --shape 1x1x64x64:casual", "--shape has '64:casual'"),
+        ("attention --shape 1x1x64x512", "the most is 256"),
         ("smoothquant -m 0", "-m has '0'"),
         ("smoothquant -d int8", "-d has 'int8'"),
         ("linear -n 64", "`bench linear` does not use it"),
