@@ -3,7 +3,7 @@ include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(narrowbit_tests ${test_sources}
-  support/four_bit.cpp support/reference.cpp support/tensor.cpp)
+  support/attention.cpp support/four_bit.cpp support/reference.cpp support/tensor.cpp)
 target_include_directories(narrowbit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(narrowbit_tests PRIVATE narrowbit::narrowbit GTest::gtest_main)
 # More optimisation costs more time in compiling than it saves in running.

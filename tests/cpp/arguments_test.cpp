@@ -11,6 +11,7 @@
 
 #include "narrowbit/narrowbit.hpp"
 #include "support/four_bit.hpp"
+#include "support/refusal.hpp"
 #include "support/tensor.hpp"
 
 namespace narrowbit::test {
@@ -23,15 +24,7 @@ Tensor ones(DType dtype, const Shape& shape) {
 class BadArgument : public testing::Test {
  protected:
   void expect_refused(const std::vector<std::string>& words, const std::function<void()>& call) {
-    try {
-      call();
-      ADD_FAILURE() << "no error about " << words[0];
-    } catch (const std::invalid_argument& error) {
-      const std::string message = error.what();
-      for (const std::string& word : words) {
-        EXPECT_NE(message.find(word), std::string::npos) << message << "\nlacks " << word;
-      }
-    }
+    expect_refusal(words, call);
     EXPECT_TRUE(codes_.is_untouched() && scales_.is_untouched() && out_.is_untouched());
   }
 

@@ -14,6 +14,7 @@
 
 #include "cpu/parallel.hpp"
 #include "narrowbit/matmul.hpp"
+#include "support/attention.hpp"
 #include "support/four_bit.hpp"
 #include "support/tensor.hpp"
 
@@ -89,6 +90,16 @@ TEST_F(ManyThreads, RangesCoverEachItemOnce) {
     });
     EXPECT_TRUE(std::ranges::all_of(visits, [](const auto& times) { return times == 1; })) << count;
   }
+}
+
+TEST_F(ManyThreads, AttentionGivesTheBitsOfOneThread) {
+  const AttentionSizes sizes{150, 700, 24, 24, 8, 4};
+  const AttentionCase shared(sizes);
+  const AttentionCase alone(sizes);
+  shared.run();
+  use_threads(1);
+  alone.run();
+  EXPECT_TRUE(shared.out.holds([&](auto row, auto column) { return alone.out.at(row, column); }));
 }
 
 TEST_F(ManyThreads, AnExceptionReachesTheCaller) {
