@@ -166,8 +166,11 @@ void run(const ChannelQuantization& problem) {
       auto* const out =
           static_cast<std::uint8_t*>(problem.codes.data) + span.offset(problem.codes, first);
       for (int c = 0; c < shape.channels; ++c) {
-        std::memcpy(out + c * problem.codes.channel_stride, codes.data() + c * kRowWords,
-                    round_up(tokens, kTokenPadding));
+        std::uint8_t* const row = out + c * problem.codes.channel_stride;
+        prefetch_later_row(row, problem.codes.channel_stride, kTokenRun);
+        for (std::int64_t i = 0; i < tokens; i += kTokenPadding) {
+          std::memcpy(row + i, codes.data() + c * kRowWords + i / sizeof(Word), kTokenPadding);
+        }
       }
     });
   });

@@ -46,10 +46,15 @@ class TokenBuffer {
   void write(const HeadTensor& tensor, std::int64_t offset, std::int64_t tokens,
              const Convert& convert) const {
     Runs out(tensor.data, tensor.dtype, tensor.channel_stride, channels_);
+    const std::int64_t size = element_bytes(tensor.dtype);
     const bool is_one_run =
         tensor.channel_stride == 1 && tensor.token_stride == width_ && channels_ == width_;
     const std::int64_t count = is_one_run ? tokens * width_ : channels_;
     for (std::int64_t token = 0; token < (is_one_run ? 1 : tokens); ++token) {
+      if (!is_one_run)
+        prefetch_later_row(
+            static_cast<std::byte*>(tensor.data) + (offset + token * tensor.token_stride) * size,
+            tensor.token_stride * size, channels_ * size);
       out.write(offset + token * tensor.token_stride, count,
                 [&](void* run) { convert(row(token), count, run); });
     }

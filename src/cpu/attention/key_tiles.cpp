@@ -33,6 +33,11 @@ void level_outliers(std::span<float> amax) {
   }
   float usual = kLeastTokenScale;
   if (count > 0) {
+    // The median of a sample is as good, and much faster to find.
+    constexpr std::int64_t kSample = 15;
+    for (std::int64_t i = 0; i < kSample && count > kSample; ++i)
+      sizes[i] = sizes[i * count / kSample];
+    count = smaller(count, kSample);
     float* const median = sizes + (count - 1) / 2;
     std::nth_element(sizes, median, sizes + count);
     usual = larger(usual, 2 * *median);

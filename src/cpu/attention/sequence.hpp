@@ -56,8 +56,10 @@ class MaskRows {
 
   // Up to kTokenRun keys of the row at `offset`.
   void read(std::int64_t offset, std::int64_t first_key, std::int64_t keys, float* buffer) {
-    kernels_.decode_bias(runs_.read(offset + first_key * mask_.channel_stride, keys), mask_.dtype,
-                         keys, buffer);
+    const void* run = runs_.read(offset + first_key * mask_.channel_stride, keys);
+    const std::int64_t size = element_bytes(mask_.dtype);
+    if (mask_.channel_stride == 1) prefetch_later_row(run, mask_.token_stride * size, keys * size);
+    kernels_.decode_bias(run, mask_.dtype, keys, buffer);
   }
 
  private:

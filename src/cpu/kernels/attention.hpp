@@ -119,11 +119,13 @@ class TileAttention {
       const auto peak = load<Floats<V>>(at(panel_.peaks, 0, v));
       const Floats<V> limit = peak > kAbsorbingBias / 2 ? splat<Floats<V>>(kAbsorbingBias)
                                                         : splat<Floats<V>>(-kMaxFloat);
-      Ints<V> hidden = ~Ints<V>{};
-      for (std::int64_t key = 0; key < tile_.count; ++key) {
-        hidden &= load<Floats<V>>(at(tile_.bias, key, v)) < limit;
+      for (std::int64_t first = 0; first < tile_.count; first += kKeyStep) {
+        Ints<V> hidden = ~Ints<V>{};
+        for (std::int64_t key = first; key < smaller(first + kKeyStep, tile_.count); ++key) {
+          hidden &= load<Floats<V>>(at(tile_.bias, key, v)) < limit;
+        }
+        if (largest_lane<V>(hidden) == 0) return false;
       }
-      if (largest_lane<V>(hidden) == 0) return false;
     }
     return true;
   }

@@ -93,6 +93,15 @@ inline constexpr std::int64_t kKeyStep = 8;
 // Floats between two tokens in a buffer of tokens: whole pairs of the widest vectors.
 NARROWBIT_INLINE constexpr std::int64_t token_width(int channels) { return round_up(channels, 32); }
 
+// Processors do not foresee short rows that lie far apart. Sizes are in bytes.
+NARROWBIT_INLINE void prefetch_later_row(const void* row, std::int64_t stride, std::int64_t size) {
+  constexpr std::int64_t kRowsAhead = 16;
+  const auto later = reinterpret_cast<std::uintptr_t>(row) + kRowsAhead * stride;
+  for (std::int64_t byte = 0; byte < size; byte += kChunk) {
+    __builtin_prefetch(reinterpret_cast<const void*>(later + byte), /*rw=*/0, /*locality=*/2);
+  }
+}
+
 struct TokenRows {
   const void* data;
   DType dtype;

@@ -1,7 +1,6 @@
 // Kernels on a run of one head's tokens. kernels/table.hpp has their contracts.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "cpu/kernels/table.hpp"
@@ -10,27 +9,17 @@
 
 namespace narrowbit::cpu {
 
-// Processors do not foresee the next tokens when other heads lie between them.
-template <class Storage>
-NARROWBIT_INLINE void prefetch_later_token(const Storage* row, const TokenRows& rows) {
-  constexpr std::int64_t kTokensAhead = 8;
-  const auto later =
-      reinterpret_cast<std::uintptr_t>(row) + kTokensAhead * rows.stride * sizeof(Storage);
-  for (std::size_t byte = 0; byte < rows.channels * sizeof(Storage); byte += kChunk) {
-    __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
-  }
-}
-
 template <class V>
 std::uint32_t widen_tokens(const TokenRows& rows, const float* mean, float factor, float* buffer) {
   constexpr int kStep = 2 * V::kLanes;
   return dispatch_float(rows.dtype, [=](auto format) {
     const auto* source = static_cast<const typename decltype(format)::Storage*>(rows.data);
+    constexpr std::int64_t kSize = sizeof *source;
     const std::int64_t width = token_width(rows.channels);
     Ints<V> amax{};
     for (std::int64_t token = 0; token < rows.tokens; ++token) {
       float* const out = buffer + token * width;
-      prefetch_later_token(source + token * rows.stride, rows);
+      prefetch_later_row(source + token * rows.stride, rows.stride * kSize, rows.channels * kSize);
       const auto keep = [&](std::int64_t i, Floats<V> values) {
         values = (values - load<Floats<V>>(mean + i)) * factor;
         store(out + i, values);
@@ -53,6 +42,7 @@ void summarize_channels(const TokenRows& rows, ChannelSummary& summary) {
   constexpr int kStep = 2 * V::kLanes;
   dispatch_float(rows.dtype, [rows, &summary](auto format) {
     using Storage = typename decltype(format)::Storage;
+    constexpr std::int64_t kSize = sizeof(Storage);
     for (int channel = 0; channel < rows.channels; channel += kStep) {
       const Storage* source = static_cast<const Storage*>(rows.data) + channel;
       const auto infinity = splat<Floats<V>>(float_from_bits(kInfinityBits));
@@ -67,7 +57,7 @@ void summarize_channels(const TokenRows& rows, ChannelSummary& summary) {
       const int count = smaller(kStep, rows.channels - channel);
       for (std::int64_t token = 0; token < rows.tokens; ++token) {
         const Storage* row = source + token * rows.stride;
-        if (channel == 0) prefetch_later_token(row, rows);
+        if (channel == 0) prefetch_later_row(row, rows.stride * kSize, rows.channels * kSize);
         const FloatPair<V> values =
             count == kStep ? load_pair<V>(format, row)
                            : load_pair<V>(format, ZeroPadded<Storage, kStep>(row, count).elements);
