@@ -13,7 +13,8 @@ CHOICES = ("int8",)
 _SAVED_FIELD = "narrowbit_attention"
 _UNSUPPORTED_FIELDS = {
     "attn_logit_softcapping": "caps its attention scores",
-    "index_topk": "selects keys by index",
+    "index_n_heads": "selects keys by index",
+    "indexer_n_heads": "selects keys by index",
     "output_attentions": "returns its attention weights",
 }
 

@@ -59,11 +59,20 @@ def attention_forward(
 
 def make_mask(*arguments: Any, **options: Any) -> Tensor | None:
     """SDPA's: boolean, or None where the causal flag says as much."""
-    # Gemma 4 drops leading queries before these layers, if its attention is not named "sdpa".
-    if getattr(options.get("config"), "num_kv_shared_layers", 0):
+    if _loses_the_diagonal(options.get("config")):
         options["allow_is_causal_skip"] = False
     mask: Tensor | None = sdpa_mask(*arguments, **options)
     return mask
+
+
+def _loses_the_diagonal(config: Any) -> bool:
+    """Whether a model is causal only if it is given a mask.
+
+    Gemma 4 drops leading queries before its layers that share keys, unless its attention is named
+    "sdpa". In transformers 5.17, Doge and UMT5 never raise the causal flag.
+    """
+    shares_keys = bool(getattr(config, "num_kv_shared_layers", 0))
+    return shares_keys or getattr(config, "model_type", None) in ("doge", "umt5")
 
 
 # Models pass on every keyword that they were called with, so only those that change the result

@@ -114,6 +114,19 @@ def test_a_model_that_drops_leading_queries():
     assert relative_error(model(token_ids(), logits_to_keep=5).logits, expected) < 0.01
 
 
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [("doge", {"intermediate_size": 64}), ("umt5", {"d_ff": 64, "num_decoder_layers": 1})],
+)
+def test_a_model_that_is_causal_only_through_its_mask(architecture, sizes):
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=272, hidden_size=64, num_hidden_layers=1, **sizes
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="narrowbit").eval()
+    decoder, ids = model.get_decoder(), token_ids()
+    assert relative_error(decoder(ids)[0][:, :3], decoder(ids[:, :3])[0]) < LIMIT
+
+
 def test_grouped_heads_are_not_repeated(monkeypatch):
     heads, attend = [], ops.attention
 
@@ -177,7 +190,9 @@ def test_a_window_without_a_mask_raises():
         tiny_model(attn_implementation="narrowbit")(token_ids(), sliding_window=8)
 
 
-@pytest.mark.parametrize("architecture", ["bloom", "gemma2", "gpt_oss", "pegasus_x"])
+@pytest.mark.parametrize(
+    "architecture", ["bloom", "gemma2", "gpt_oss", "pegasus_x", "deepseek_v32"]
+)
 def test_a_model_that_would_compute_something_else_is_refused(architecture):
     config = transformers.AutoConfig.for_model(architecture)
     with torch.device("meta"), pytest.raises(ValueError, match=r'"narrowbit": .*Model '):
