@@ -161,9 +161,10 @@ struct Portable {
 
   // Adds to each lane the dot product of the codes in its two words, modulo 2^32.
   static Bits add_dot(Bits sums, Bits weights, Bits a) {
-    // A product of two int8 codes fits in 16 bits.
+    // A product of two codes fits in 16 bits. Unsigned, as a NaN's softmax weight can be any bits.
+    using Wrapping = std::uint16_t __attribute__((vector_size(16)));
     const auto products =
-        reinterpret_cast<Bits>(reinterpret_cast<Halves>(weights) * reinterpret_cast<Halves>(a));
+        reinterpret_cast<Bits>(reinterpret_cast<Wrapping>(weights) * reinterpret_cast<Wrapping>(a));
     const Ints pairs =
         (reinterpret_cast<Ints>(products << 16) >> 16) + (reinterpret_cast<Ints>(products) >> 16);
     return sums + reinterpret_cast<Bits>(pairs);
