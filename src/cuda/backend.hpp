@@ -8,6 +8,7 @@
 #include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/grouped_matmul.hpp"
 #include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
@@ -29,6 +30,7 @@ void run(const ScaleNesting& problem, Queue queue);
 void run(const FourBitDequantization& problem, Queue queue);
 void run(const TableFill& problem, Queue queue);
 void run(const Matmul& problem, Queue queue);
+void run(const GroupedMatmul& problem, Queue queue);
 void run(const ColumnAmax& problem, Queue queue);
 void run(const SquaredError& problem, Queue queue);
 void run(const RowSums& problem, Queue queue);
@@ -43,6 +45,8 @@ std::size_t channel_workspace_bytes(const HeadShape& shape);
 // These read no tensor memory.
 std::size_t workspace_bytes(const Attention& problem, int device);
 std::string kernel_name(const Attention& problem, int device);
+std::size_t workspace_bytes(const GroupedMatmul& problem, int device);
+std::string kernel_name(const GroupedMatmul& problem, int device);
 std::string kernel_name(const Matmul& problem, int device);
 bool dequantizing_is_faster(const Matmul& problem, int device);
 

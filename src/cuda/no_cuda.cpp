@@ -33,6 +33,7 @@ void run(const ScaleNesting& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const FourBitDequantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const TableFill& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Matmul& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const GroupedMatmul& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ColumnAmax& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const SquaredError& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const RowSums& /*problem*/, Queue /*queue*/) { refuse(); }
@@ -43,6 +44,8 @@ void run(const Attention& /*problem*/, Queue /*queue*/) { refuse(); }
 std::size_t channel_workspace_bytes(const HeadShape& /*shape*/) { refuse(); }
 std::size_t workspace_bytes(const Attention& /*problem*/, int /*device*/) { refuse(); }
 std::string kernel_name(const Attention& /*problem*/, int /*device*/) { refuse(); }
+std::size_t workspace_bytes(const GroupedMatmul& /*problem*/, int /*device*/) { refuse(); }
+std::string kernel_name(const GroupedMatmul& /*problem*/, int /*device*/) { refuse(); }
 std::string kernel_name(const Matmul& /*problem*/, int /*device*/) { refuse(); }
 bool dequantizing_is_faster(const Matmul& /*problem*/, int /*device*/) { refuse(); }
 bool has_fp8_matmul(int /*device*/) { refuse(); }
