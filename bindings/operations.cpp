@@ -28,7 +28,7 @@ LinearLayer read_layer(Arguments& arguments) {
 
 FourBitFormat read_format(Arguments& arguments) {
   const std::int64_t format = arguments.integer("format");
-  if (format < 0 || format > static_cast<int>(FourBitFormat::Int4)) {
+  if (format < 0 || format > static_cast<int>(FourBitFormat::Nvfp4)) {
     arguments.fail("`format` is unknown: " + std::to_string(format));
   }
   return static_cast<FourBitFormat>(format);
@@ -56,6 +56,7 @@ FourBitMatrix read_four_bit(Arguments& arguments) {
                        .scales = arguments.tensor("scales")};
   matrix.zero_points = arguments.optional_tensor("zero_points");
   matrix.nested = read_nested(arguments);
+  matrix.global_scale = arguments.optional_tensor("global_scale");
   return matrix;
 }
 

@@ -1,5 +1,5 @@
 // 4-bit weights, in the bytes that checkpoints hold: bitsandbytes' for NF4 and FP4, and
-// compressed-tensors' for int4. docs/four-bit.md states the arithmetic.
+// compressed-tensors' for the others. docs/four-bit.md states the arithmetic.
 #pragma once
 
 #include <cstddef>
@@ -16,6 +16,9 @@ enum class FourBitFormat : std::uint8_t {
   Nf4,   // the earlier of two codes is a byte's high half
   Fp4,   // the same; this is bitsandbytes' table, not E2M1
   Int4,  // the earlier code is the low half, and stands for code - 8
+  // These two can be decoded and multiplied, but not quantized to.
+  Mxfp4,  // the earlier code is the low half, and is E2M1; scale byte e stands for 2^(e - 127)
+  Nvfp4,  // the same codes; a block's scale is an fp8 number times `global_scale`
 };
 
 // Double quantization: scale i is table[byte i] * scales[i / block_size] + offset.
@@ -33,16 +36,22 @@ struct NestedScales {
 //   codes      uint8                                int32 [rows, columns / 8]
 //   scales     fp32, or uint8 if nested             fp16, bf16 or fp32 [rows, columns / block_size]
 //   blocks     cross rows; the last may be short    divide a row
+//
+//              MXFP4                                NVFP4
+//   codes      uint8 [rows, columns / 2]            the same
+//   scales     uint8 [rows, columns / 32]           fp8 [rows, columns / 16]
+//   blocks     of 32, divide a row                  of 16, divide a row
 struct FourBitMatrix {
   FourBitFormat format = FourBitFormat::Nf4;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
-  std::int64_t block_size = 64;  // a power of two, from 32 to 4096
+  std::int64_t block_size = 64;  // a power of two, from 32 to 4096; 16 for NVFP4
   TensorView codes;
   TensorView scales;
   std::optional<NestedScales> nested{};  // NF4 and FP4 only
   // int4 only: int32 [ceil(rows / 8), columns / block_size], eight rows' codes in a word.
   std::optional<TensorView> zero_points{};
+  std::optional<TensorView> global_scale{};  // NVFP4 only, which needs it: one fp32
 };
 
 // Fills every tensor of `out`, which has no zero points, from the contiguous floats of `input`.

@@ -14,6 +14,20 @@ namespace narrowbit {
 
 inline constexpr std::int64_t kSmallestBlock = 32;
 inline constexpr std::int64_t kLargestBlock = 4096;
+inline constexpr std::int64_t kMxfp4Block = 32;
+inline constexpr std::int64_t kNvfp4Block = 16;  // the one exception to kSmallestBlock
+
+constexpr const char* format_name(FourBitFormat format) {
+  constexpr const char* kNames[] = {"nf4", "fp4", "int4", "mxfp4", "nvfp4"};
+  return kNames[static_cast<int>(format)];
+}
+
+// MXFP4's scale: 2^(byte - 127), or NaN for 255.
+NARROWBIT_INLINE float decode_e8m0(std::uint8_t byte) {
+  constexpr std::uint32_t kTopMantissaBit = 1U << 22;  // makes 0 a subnormal, and infinity a NaN
+  const bool is_special = byte == 0 || byte == 255;
+  return float_from_bits(std::uint32_t{byte} << 23 | (is_special ? kTopMantissaBit : 0));
+}
 
 struct FourBitTable {
   float at[16];
@@ -36,6 +50,9 @@ constexpr FourBitTable code_values(FourBitFormat format) {
                               0x3F000000, 0x3E2AAAAB, 0x3E800000, 0x80000000, 0xBBAAAAAB,
                               0xBF2AAAAB, 0xBF800000, 0xBEAAAAAB, 0xBF000000, 0xBE2AAAAB,
                               0xBE800000});
+    case FourBitFormat::Mxfp4:
+    case FourBitFormat::Nvfp4:
+      return {{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6}};
     default:
       return {{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}};
   }
@@ -113,6 +130,7 @@ struct Int4 {
   }
 };
 
+// For the formats that can be quantized to.
 template <class Body>
 decltype(auto) dispatch_four_bit(FourBitFormat format, Body&& body) {
   switch (format) {

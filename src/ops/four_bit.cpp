@@ -27,8 +27,24 @@ int shift_of(std::int64_t power_of_two) {
 }
 
 void check_format(const Call& call, FourBitFormat format) {
-  if (format > FourBitFormat::Int4) {
+  if (format > FourBitFormat::Nvfp4) {
     call.fail("`format` is unknown: " + std::to_string(static_cast<int>(format)));
+  }
+}
+
+bool is_e2m1(FourBitFormat format) {
+  return format == FourBitFormat::Mxfp4 || format == FourBitFormat::Nvfp4;
+}
+
+void check_block_size(const Call& call, FourBitFormat format, std::int64_t size) {
+  const auto fail = [&](const std::string& needed) {
+    call.fail("`block_size` is " + std::to_string(size) + ", but needs to be " + needed);
+  };
+  if (is_e2m1(format)) {
+    const std::int64_t needed = format == FourBitFormat::Mxfp4 ? kMxfp4Block : kNvfp4Block;
+    if (size != needed) fail(std::to_string(needed) + " for " + format_name(format));
+  } else if (!is_power_of_two(size) || size < kSmallestBlock || size > kLargestBlock) {
+    fail("a power of two from 32 to 4096");
   }
 }
 
@@ -37,8 +53,11 @@ class CheckedMatrix {
  public:
   CheckedMatrix(Call& call, const FourBitMatrix& matrix) : matrix_(matrix) {
     check_sizes(call);
+    check_optional_tensors(call);
     if (matrix.format == FourBitFormat::Int4) {
       check_int4(call);
+    } else if (is_e2m1(matrix.format)) {
+      check_e2m1(call);
     } else {
       check_table_format(call);
     }
@@ -73,10 +92,7 @@ class CheckedMatrix {
   void check_sizes(const Call& call) {
     check_format(call, matrix_.format);
     const std::int64_t size = matrix_.block_size;
-    if (!is_power_of_two(size) || size < kSmallestBlock || size > kLargestBlock) {
-      call.fail("`block_size` is " + std::to_string(size) +
-                ", but needs to be a power of two from 32 to 4096");
-    }
+    check_block_size(call, matrix_.format, size);
     if (matrix_.rows < 0 || matrix_.columns < 0 ||
         __builtin_mul_overflow(matrix_.rows, matrix_.columns, &count_)) {
       fail_shape(call, "sizes that are not negative, and whose product fits 64 bits");
@@ -90,12 +106,43 @@ class CheckedMatrix {
     values_.table = code_values(matrix_.format);
   }
 
-  void check_int4(Call& call) {
-    if (matrix_.nested) call.fail("`nested` scales need nf4 or fp4, but `format` is int4");
+  void check_optional_tensors(const Call& call) const {
+    const FourBitFormat format = matrix_.format;
+    const auto fail = [&](const std::string& need) {
+      call.fail(need + ", but `format` is " + format_name(format));
+    };
+    if (matrix_.nested && format != FourBitFormat::Nf4 && format != FourBitFormat::Fp4) {
+      fail("`nested` scales need nf4 or fp4");
+    }
+    if (matrix_.zero_points && format != FourBitFormat::Int4) fail("`zero_points` need int4");
+    if (matrix_.global_scale.has_value() != (format == FourBitFormat::Nvfp4)) {
+      fail(matrix_.global_scale ? "`global_scale` needs nvfp4" : "`global_scale` is missing");
+    }
+  }
+
+  void check_blocks_divide_rows(const Call& call) const {
     if (matrix_.columns % matrix_.block_size != 0) {
       fail_shape(call, "rows that are a multiple of `block_size`, " +
-                           std::to_string(matrix_.block_size) + ", for int4");
+                           std::to_string(matrix_.block_size) + ", for " +
+                           format_name(matrix_.format));
     }
+  }
+
+  void check_e2m1(Call& call) {
+    check_blocks_divide_rows(call);
+    add(call, "codes", matrix_.codes)
+        .dtype(DType::UInt8)
+        .shape({matrix_.rows, matrix_.columns / 2});
+    add(call, "scales", matrix_.scales)
+        .dtype(matrix_.format == FourBitFormat::Mxfp4 ? DType::UInt8 : DType::Float8E4M3)
+        .shape({matrix_.rows, values_.blocks_per_row});
+    if (!matrix_.global_scale) return;
+    add(call, "global_scale", *matrix_.global_scale).dtype(DType::Float32).elements(1);
+    values_.global_scale = static_cast<const float*>(matrix_.global_scale->data);
+  }
+
+  void check_int4(Call& call) {
+    check_blocks_divide_rows(call);
     const std::int64_t rows = matrix_.rows;
     add(call, "codes", matrix_.codes)
         .dtype(DType::Int32)
@@ -109,7 +156,6 @@ class CheckedMatrix {
   }
 
   void check_table_format(Call& call) {
-    if (matrix_.zero_points) call.fail("`zero_points` need int4, but `format` is nf4 or fp4");
     add(call, "codes", matrix_.codes).dtype(DType::UInt8).elements(ceil_div(count_, 2));
     add(call, "scales", matrix_.scales)
         .dtype(matrix_.nested ? DType::UInt8 : DType::Float32)
@@ -184,6 +230,10 @@ void quantize_4bit(const Context& context, const TensorView& input_view, const F
   Call call("quantize_4bit");
   const Argument input = call("input", input_view).dtype(ops::kFloats).contiguous();
   const CheckedMatrix checked(call, out);
+  if (is_e2m1(out.format)) {
+    call.fail(std::string("`format` is ") + format_name(out.format) +
+              ", but needs to be nf4, fp4 or int4");
+  }
   checked.keep_apart(input.elements(checked.count()));
   checked.check_writable();
   if (out.zero_points) call.fail("`zero_points` was given, but int4 is quantized symmetrically");

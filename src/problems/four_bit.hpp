@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "formats/codes.hpp"
 #include "formats/floats.hpp"
 #include "formats/four_bit.hpp"
 
@@ -16,25 +17,33 @@ struct FourBitValues {
   const float* nested_table = nullptr;
   const float* nested_scales = nullptr;
   const float* nested_offset = nullptr;
+  const float* global_scale = nullptr;  // of NVFP4
   const std::uint32_t* zero_points = nullptr;
   std::int64_t blocks_per_row = 0;  // of int4
   int block_shift = 0;              // log2 of the block size
   int nested_shift = 0;
-  DType scale_dtype = DType::Float32;  // UInt8 if nested
+  DType scale_dtype = DType::Float32;  // UInt8 if nested or MXFP4, fp8 if NVFP4
   FourBitFormat format = FourBitFormat::Nf4;
   FourBitTable table{};
 
-  [[nodiscard]] NARROWBIT_INLINE bool is_nested() const { return scale_dtype == DType::UInt8; }
-  [[nodiscard]] NARROWBIT_INLINE bool high_first() const { return format != FourBitFormat::Int4; }
+  [[nodiscard]] NARROWBIT_INLINE bool is_nested() const {
+    return scale_dtype == DType::UInt8 && format != FourBitFormat::Mxfp4;
+  }
+
+  [[nodiscard]] NARROWBIT_INLINE bool high_first() const {
+    return format == FourBitFormat::Nf4 || format == FourBitFormat::Fp4;
+  }
 
   [[nodiscard]] NARROWBIT_INLINE int code(std::int64_t index) const {
     return codes[index >> 1] >> (((index & 1) == 0) == high_first() ? 4 : 0) & 15;
   }
 
   [[nodiscard]] NARROWBIT_INLINE float scale(std::int64_t block) const {
+    const auto* bytes = static_cast<const std::uint8_t*>(scales);
+    if (format == FourBitFormat::Mxfp4) return decode_e8m0(bytes[block]);
+    if (format == FourBitFormat::Nvfp4) return Fp8::decode(bytes[block]) * *global_scale;
     if (!is_nested()) return load_float(scales, scale_dtype, block);
-    const float unit = nested_table[static_cast<const std::uint8_t*>(scales)[block]];
-    return unit * nested_scales[block >> nested_shift] + *nested_offset;
+    return nested_table[bytes[block]] * nested_scales[block >> nested_shift] + *nested_offset;
   }
 
   [[nodiscard]] NARROWBIT_INLINE float zero_point(std::int64_t block) const {

@@ -140,13 +140,13 @@ linear = _define("linear", f"{LINEAR_PARAMETERS}, Tensor(a!) out")
 FOUR_BIT_PARAMETERS = (
     "SymInt rows, SymInt columns, int format, int block_size, Tensor codes, Tensor scales, "
     "Tensor? zero_points, Tensor? nested_table, Tensor? nested_scales, Tensor? nested_offset, "
-    "int nested_block_size"
+    "int nested_block_size, Tensor? global_scale"
 )
 quantize_4bit = _define(
     "quantize_4bit",
     "Tensor input, SymInt rows, SymInt columns, int format, int block_size, Tensor(a!) codes, "
     "Tensor(b!) scales, Tensor? zero_points, Tensor(c!)? nested_table, Tensor(d!)? nested_scales, "
-    "Tensor(e!)? nested_offset, int nested_block_size",
+    "Tensor(e!)? nested_offset, int nested_block_size, Tensor? global_scale",
 )
 dequantize_4bit = _define("dequantize_4bit", f"{FOUR_BIT_PARAMETERS}, Tensor(a!) out")
 write_4bit_table = _define("write_4bit_table", "int format, Tensor(a!) out")
@@ -175,5 +175,5 @@ packed_attention = _define(
 
 quantize_rows_into = _for_callers_outputs(quantize_rows, 1, 3)
 quantize_topk_into = _for_callers_outputs(quantize_topk, 3, 5)
-dequantize_4bit_into = _for_callers_outputs(dequantize_4bit, 11, 12)
+dequantize_4bit_into = _for_callers_outputs(dequantize_4bit, 12, 13)
 column_amax_into = _for_callers_outputs(column_amax, 1, 2)

@@ -10,8 +10,10 @@ from torch import Tensor
 from narrowbit.ops import _core
 from narrowbit.ops._arguments import FLOAT_DTYPES, ceil_div, check_tensor, check_type, choice
 
-FourBitFormat = Literal["nf4", "fp4", "int4"]
-_FORMATS = ("nf4", "fp4", "int4")  # in the order of the C++ enum
+FourBitFormat = Literal["nf4", "fp4", "int4", "mxfp4", "nvfp4"]
+_FORMATS = ("nf4", "fp4", "int4", "mxfp4", "nvfp4")  # in the order of the C++ enum
+_QUANTIZABLE_FORMATS = ("nf4", "fp4", "int4")
+_MATRIX_FORMATS = ("int4", "mxfp4", "nvfp4")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 NESTED_CODES = 256
 NESTED_BLOCK_SIZE = 256  # how many nested scales share a scale of their own
@@ -23,12 +25,15 @@ _MAX_RANK = 8  # of the core's tensors
 class FourBitTensor:
     """N floats in row-major order, two codes a byte. Each run of `block_size` shares a scale.
 
-    NF4 and FP4 are laid out as in bitsandbytes, and int4 as in compressed-tensors. All tensors are
-    contiguous and on one device. The operations check that they fit together.
+    NF4 and FP4 are laid out as in bitsandbytes, and the others as in compressed-tensors. All
+    tensors are contiguous and on one device. The operations check that they fit together.
+
+    MXFP4 has uint8 codes [rows, columns / 2], and uint8 scales [rows, columns / 32] for a
+    `block_size` of 32. NVFP4 has the same codes, and fp8 scales for a `block_size` of 16.
     """
 
     format: FourBitFormat
-    shape: tuple[int, ...]  # of the floats; 2-D for int4
+    shape: tuple[int, ...]  # of the floats; 2-D but for NF4 and FP4
     codes: Tensor  # ceil(N / 2) uint8, or for int4 int32 [rows, columns / 8]
     scales: Tensor  # fp32, or uint8 if nested; for int4 any float [rows, columns / block_size]
     block_size: int = 64
@@ -38,6 +43,7 @@ class FourBitTensor:
     nested_scales: Tensor | None = None
     nested_offset: Tensor | None = None
     nested_block_size: int = NESTED_BLOCK_SIZE
+    global_scale: Tensor | None = None  # NVFP4 only: one fp32 that multiplies every scale
 
 
 def quantize_4bit(
@@ -54,7 +60,7 @@ def quantize_4bit(
     """
     check_type("quantize_4bit", "input", input)
     choice("quantize_4bit", "input.dtype", input.dtype, FLOAT_DTYPES)
-    choice("quantize_4bit", "format", format, _FORMATS)
+    choice("quantize_4bit", "format", format, _QUANTIZABLE_FORMATS)
     choice("quantize_4bit", "block_size", block_size, BLOCK_SIZES)
     if format == "int4":
         if nested:
@@ -106,8 +112,10 @@ def core_fields(operation: str, tensor: FourBitTensor) -> tuple[Any, ...]:
     check_type(operation, "codes", codes)
     if len(shape) == 2:
         rows, columns = shape
-    elif tensor.format == "int4":
-        raise ValueError(f"{operation}: `shape` is {list(shape)}, but needs 2 sizes for int4")
+    elif tensor.format in _MATRIX_FORMATS:
+        raise ValueError(
+            f"{operation}: `shape` is {list(shape)}, but needs 2 sizes for {tensor.format}"
+        )
     else:
         rows, columns = 1, math.prod(shape)
     # The core checks exact sizes, but a damaged shape must not reach the allocator before that.
@@ -133,6 +141,7 @@ def core_fields(operation: str, tensor: FourBitTensor) -> tuple[Any, ...]:
         tensor.nested_scales,
         tensor.nested_offset,
         tensor.nested_block_size,
+        tensor.global_scale,
     )
 
 

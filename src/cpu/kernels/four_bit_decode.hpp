@@ -11,13 +11,17 @@ namespace narrowbit::cpu {
 
 inline constexpr std::int64_t kRunUnits = 128;
 
+// What kernels are compiled for: whole units in a block, that with zero points, or two blocks a
+// unit.
+enum class Blocks : std::uint8_t { Plain, WithZeroPoints, HalfUnits };
+
 // Up to kRunUnits consecutive units, with the scale and zero point of each of their blocks as
 // floats.
 template <class V>
 struct FourBitRun {
   static constexpr std::int64_t kRoom = kRunUnits + V::kLanes;  // a whole vector from any block
 
-  alignas(64) float scales[kRoom];
+  alignas(64) float scales[kRoom + kRunUnits];
   alignas(64) float zero_points[kRoom];
   const std::uint8_t* codes;
   std::int64_t phase;  // units of the first block that lie before the run
@@ -25,13 +29,18 @@ struct FourBitRun {
   // With zero points, the run must lie within one row.
   NARROWBIT_INLINE void read(const FourBitValues& values, std::int64_t first_unit,
                              std::int64_t units) {
-    const int shift = values.block_shift - kUnitShift;
-    const std::int64_t first = first_unit >> shift;
-    const std::int64_t count = ((first_unit + units - 1) >> shift) + 1 - first;
+    const int shift = values.block_shift;
+    const std::int64_t first = first_unit * kUnit >> shift;
+    const std::int64_t count = (((first_unit + units) * kUnit - 1) >> shift) + 1 - first;
     codes = values.codes + first_unit * kUnitBytes;
-    phase = first_unit - (first << shift);
+    phase = first_unit - (first << shift >> kUnitShift);
+    const auto* bytes = static_cast<const std::uint8_t*>(values.scales) + first;
     if (values.is_nested()) {
       read_nested(values, first, count, scales);
+    } else if (values.format == FourBitFormat::Mxfp4) {
+      for (std::int64_t i = 0; i < count; ++i) scales[i] = decode_e8m0(bytes[i]);
+    } else if (values.format == FourBitFormat::Nvfp4) {
+      decode<V>(bytes, DType::Float8E4M3, count, 0, *values.global_scale, scales);
     } else {
       decode_from<V>(values.scales, values.scale_dtype, first, count, scales);
     }
@@ -67,26 +76,27 @@ struct FourBitRun {
   }
 };
 
-template <class V, bool HasZeroPoints>
+template <class V, Blocks Kind>
 void decode_units(const FourBitValues& values, std::int64_t first_unit, std::int64_t units,
                   float* out) {
   FourBitRun<V> run;
   run.read(values, first_unit, units);
   const FourBitTable table = values.table;
   const std::uint8_t* codes = run.codes;
-  const int shift = values.block_shift - kUnitShift;
+  const int shift = values.block_shift;
   const Ints<V> shifts = ((lane_indices<V>() & 7) ^ (values.high_first() ? 1 : 0)) * 4;
   for (std::int64_t unit = 0; unit < units; ++unit) {
     // Callers come back for the run that follows.
     __builtin_prefetch(codes + units * kUnitBytes, 0, 2);
-    const std::int64_t block = (run.phase + unit) >> shift;
-    const float scale = run.scales[block];
-    const float zero_point = HasZeroPoints ? run.zero_points[block] : 0;
+    const std::int64_t block = (run.phase + unit) * kUnit >> shift;
+    const float scales[] = {run.scales[block],
+                            run.scales[block + (Kind == Blocks::HalfUnits ? 1 : 0)]};
+    const float zero_point = Kind == Blocks::WithZeroPoints ? run.zero_points[block] : 0;
 #pragma GCC unroll 8
     for (int i = 0; i < kUnit; i += V::kLanes, out += V::kLanes, codes += V::kLanes / 2) {
       Floats<V> entries = V::template look_up<16>(table.at, V::load_code_words(codes) >> shifts);
-      if constexpr (HasZeroPoints) entries -= zero_point;
-      store(out, entries * scale);
+      if constexpr (Kind == Blocks::WithZeroPoints) entries -= zero_point;
+      store(out, entries * scales[i / kNvfp4Block]);
     }
   }
 }
@@ -98,12 +108,14 @@ void decode_4bit(const FourBitValues& values, std::int64_t first, std::int64_t c
   for (; at < end && at % kUnit != 0; ++at) out[at - first] = values.value(at);
   while (end - at >= kUnit) {
     std::int64_t units = smaller((end - at) / kUnit, kRunUnits);
-    if (values.zero_points == nullptr) {
-      decode_units<V, false>(values, at / kUnit, units, out + (at - first));
+    if (values.block_shift < kUnitShift) {
+      decode_units<V, Blocks::HalfUnits>(values, at / kUnit, units, out + (at - first));
+    } else if (values.zero_points == nullptr) {
+      decode_units<V, Blocks::Plain>(values, at / kUnit, units, out + (at - first));
     } else {
       const std::int64_t row_units = values.blocks_per_row << (values.block_shift - kUnitShift);
       units = smaller(units, row_units - at / kUnit % row_units);
-      decode_units<V, true>(values, at / kUnit, units, out + (at - first));
+      decode_units<V, Blocks::WithZeroPoints>(values, at / kUnit, units, out + (at - first));
     }
     at += units * kUnit;
   }

@@ -49,12 +49,25 @@ class FourBitStreamer {
   static constexpr int kVectors = kCodesPerLane / kValuesPerWord;
   static constexpr std::int64_t kStep = kCodesPerLane * V::kLanes;
   static constexpr std::int64_t kStepUnits = kStep / kUnit;
+  // The two halves of a unit go either to different lanes, or else to different vectors.
+  static constexpr bool kLanesPartHalves = Table::half_byte(0, 3) >= kNvfp4Block;
+
+  NARROWBIT_INLINE static constexpr int half_of(int vector) {
+    return Table::half_byte(vector, 0) / kNvfp4Block;
+  }
+
+  // Counts from the first block of the step.
+  NARROWBIT_INLINE static Ints<V> half_unit_blocks(int half) {
+    return kLanesPartHalves ? lane_indices<V>() / 2 : lane_indices<V>() / 4 * 2 + half;
+  }
 
   explicit FourBitStreamer(const StreamedProduct& product)
-      : product_(product), values_(*product.four_bit), table_(values_.table) {
-    const int shift = values_.block_shift - kUnitShift;
-    for (int lane = 0; lane < (4 << shift) + V::kLanes; ++lane) {
-      lane_blocks_[lane] = lane / 4 >> shift;
+      : product_(product),
+        values_(*product.four_bit),
+        table_(values_.table),
+        unit_shift_(larger(values_.block_shift - kUnitShift, 0)) {
+    for (int lane = 0; lane < (4 << unit_shift_) + V::kLanes; ++lane) {
+      lane_blocks_[lane] = lane / 4 >> unit_shift_;
     }
   }
 
@@ -72,35 +85,40 @@ class FourBitStreamer {
       }
       if constexpr (!Table::kPairs) {
         if (values_.zero_points != nullptr) {
-          add_rows<true>(unit, units);
+          add_rows<Blocks::WithZeroPoints>(unit, units);
           continue;
         }
       }
-      add_rows<false>(unit, units);
+      if (values_.block_shift < kUnitShift) {
+        add_rows<Blocks::HalfUnits>(unit, units);
+      } else {
+        add_rows<Blocks::Plain>(unit, units);
+      }
     }
     for (std::int64_t row = 0; row < product_.rows; ++row) {
       store_lane_sums<V>(product_.sums + row * product_.sums_stride + column, band, totals_[row]);
     }
   }
 
-  template <bool HasZeroPoints>
+  template <Blocks Kind>
   void add_rows(std::int64_t first_unit, std::int64_t units) {
     std::int64_t row = 0;
-    for (; row + 4 <= product_.rows; row += 4) add_run<HasZeroPoints, 4>(row, first_unit, units);
+    for (; row + 4 <= product_.rows; row += 4) add_run<Kind, 4>(row, first_unit, units);
     const std::int64_t rest = product_.rows - row;
-    if (rest == 3) add_run<HasZeroPoints, 3>(row, first_unit, units);
-    if (rest == 2) add_run<HasZeroPoints, 2>(row, first_unit, units);
-    if (rest == 1) add_run<HasZeroPoints, 1>(row, first_unit, units);
+    if (rest == 3) add_run<Kind, 3>(row, first_unit, units);
+    if (rest == 2) add_run<Kind, 2>(row, first_unit, units);
+    if (rest == 1) add_run<Kind, 1>(row, first_unit, units);
   }
 
-  template <bool HasZeroPoints, int Rows>
+  template <Blocks Kind, int Rows>
   void add_run(std::int64_t first_row, std::int64_t first_unit, std::int64_t units) {
     const std::int64_t a_stride = product_.a_stride;
     const Word* a = product_.a + first_row * a_stride + first_unit * (kUnit / kValuesPerWord);
-    const int shift = values_.block_shift - kUnitShift;
+    const int shift = unit_shift_;
     const std::int64_t block_mask = (1 << shift) - 1;
+    constexpr bool kChainsAreHalves = Kind == Blocks::HalfUnits && !kLanesPartHalves;
     // With few rows of narrow vectors, one chain of additions would leave a step waiting for it.
-    constexpr int kChains = Rows <= 2 && V::kLanes < 16 ? 2 : 1;
+    constexpr int kChains = kChainsAreHalves || (Rows <= 2 && V::kLanes < 16) ? 2 : 1;
     Floats<V> sums[Rows * kStreamColumns];
     const auto total = [&](int i) -> Floats<V>& {
       return totals_[first_row + i / kStreamColumns][i % kStreamColumns];
@@ -123,22 +141,29 @@ class FourBitStreamer {
         __builtin_prefetch(codes + kStreamLookahead);
         Floats<V> weights[kVectors];
         table_.decode(codes, weights);
-        Floats<V> products[kChains][Rows];
+        Floats<V> products[kChains][Rows] = {};
 #pragma GCC unroll 8
         for (int i = 0; i < kVectors; ++i) {
-          if constexpr (HasZeroPoints) weights[i] -= of_lanes(run.zero_points);
+          if constexpr (Kind == Blocks::WithZeroPoints) weights[i] -= of_lanes(run.zero_points);
 #pragma GCC unroll 4
           for (int row = 0; row < Rows; ++row) {
-            Floats<V>& product = products[i % kChains][row];
-            product = add_product(i < kChains ? Floats<V>{} : product, weights[i],
+            Floats<V>& product = products[kChainsAreHalves ? half_of(i) : i % kChains][row];
+            product = add_product(product, weights[i],
                                   load<Floats<V>>(a + row * a_stride + i * V::kLanes));
           }
         }
-        const Floats<V> scales = of_lanes(run.scales);
+        const auto of_half = [&](int half) {
+          return V::template look_up<V::kLanes>(run.scales + 2 * unit, half_unit_blocks(half));
+        };
+        const Floats<V> scales = Kind == Blocks::HalfUnits ? of_half(0) : of_lanes(run.scales);
 #pragma GCC unroll 4
         for (int row = 0; row < Rows; ++row) {
           Floats<V>& sum = sums[row * kStreamColumns + column];
-          for (int chain = 1; chain < kChains; ++chain) products[0][row] += products[chain][row];
+          if constexpr (kChainsAreHalves) {
+            sum = V::multiply_add(products[1][row], of_half(1), sum);
+          } else if constexpr (kChains == 2) {
+            products[0][row] += products[1][row];
+          }
           sum = V::multiply_add(products[0][row], scales, sum);
         }
       }
@@ -158,6 +183,7 @@ class FourBitStreamer {
   const StreamedProduct& product_;
   const FourBitValues& values_;
   const Table table_;
+  const int unit_shift_;  // log2 of the units in a block
   // From entry 4 * u on: the block of each lane, for a step that starts at unit u of block 0.
   alignas(64) std::int32_t lane_blocks_[4 * kLargestBlock / kUnit + V::kLanes];
   FourBitRun<V> runs_[kStreamColumns];

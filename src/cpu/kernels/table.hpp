@@ -30,11 +30,12 @@ inline constexpr std::int64_t kTileDepth = 384;
 // Weight rows that the few-row kernel reads side by side.
 inline constexpr std::int64_t kStreamColumns = 4;
 
-// 4-bit kernels work in units of the smallest block: 128 bits of codes, which always share a scale.
+// 4-bit kernels work in units of 128 bits of codes. These share a scale, but in NVFP4 each half has
+// one.
 inline constexpr int kUnitShift = 5;
 inline constexpr std::int64_t kUnit = 1 << kUnitShift;
 inline constexpr std::int64_t kUnitBytes = kUnit / 2;
-static_assert(kUnit == kSmallestBlock);
+static_assert(kUnit == kSmallestBlock && kUnit == 2 * kNvfp4Block);
 // The codes in the widest vector.
 inline constexpr std::int64_t kFourBitChunk = 2 * kChunk;
 

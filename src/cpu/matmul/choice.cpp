@@ -22,9 +22,8 @@ bool is_streamed(const Matmul& problem, const Kernels& kernels) {
 }
 
 const char* weight_format(const Matmul& problem) {
-  if (!problem.is_four_bit()) return problem.weight.dtype == DType::Int8 ? " int8" : " fp8";
-  if (problem.four_bit.format == FourBitFormat::Int4) return " int4";
-  return problem.four_bit.format == FourBitFormat::Nf4 ? " nf4" : " fp4";
+  if (!problem.is_four_bit()) return problem.weight.dtype == DType::Int8 ? "int8" : "fp8";
+  return format_name(problem.four_bit.format);
 }
 
 }  // namespace
@@ -40,6 +39,7 @@ void run(const Matmul& problem) {
 
 std::string kernel_name(const Matmul& problem) {
   std::string name = to_string(active_cpu_isa());
+  name += ' ';
   name += weight_format(problem);
   if (problem.is_weight_only()) name += " weight-only";
   if (problem.scales_vary_along_k()) name += " block-scaled";

@@ -20,10 +20,12 @@ constexpr std::int64_t kGrainProducts = 32768;
 const FourBitStream& four_bit_kernel(const Matmul& problem, const Kernels& kernels) {
   const FourBitStream& rounding = kernels.stream_4bit_as_bfloat16;
   const bool is_bfloat16 = problem.a.dtype == DType::BFloat16;
+  const bool table_fits_bfloat16 = problem.four_bit.format != FourBitFormat::Nf4 &&
+                                   problem.four_bit.format != FourBitFormat::Fp4;
   const bool may_round =
       rounding.multiplies_bfloat16
           ? is_bfloat16 && problem.four_bit.zero_points == nullptr && has_bfloat16_dot()
-          : is_bfloat16 || problem.four_bit.format == FourBitFormat::Int4;  // which bf16 holds
+          : is_bfloat16 || table_fits_bfloat16;
   return may_round ? rounding : kernels.stream_4bit;
 }
 
