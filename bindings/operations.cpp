@@ -26,6 +26,16 @@ LinearLayer read_layer(Arguments& arguments) {
   return layer;
 }
 
+RoutedTokens read_routed_tokens(Arguments& arguments) {
+  return {arguments.tensor("a"), arguments.optional_tensor("a_scales"),
+          arguments.tensor("expert_ids")};
+}
+
+ExpertWeights read_experts(Arguments& arguments) {
+  return {arguments.tensor("weight"), arguments.tensor("weight_scales"),
+          arguments.optional_tensor("bias")};
+}
+
 FourBitFormat read_format(Arguments& arguments) {
   const std::int64_t format = arguments.integer("format");
   if (format < 0 || format > static_cast<int>(FourBitFormat::Nvfp4)) {
@@ -156,6 +166,20 @@ PyObject* call_linear_kernel(Arguments& arguments) {
   return PyUnicode_FromString(linear_kernel(input, layer, arguments.tensor("out")).c_str());
 }
 
+PyObject* call_grouped_matmul(Arguments& arguments) {
+  const RoutedTokens a = read_routed_tokens(arguments);
+  const ExpertWeights weight = read_experts(arguments);
+  const TensorView out = arguments.tensor("out");
+  const Context context = arguments.context(grouped_matmul_workspace_bytes(a, weight, out));
+  return call(grouped_matmul, context, a, weight, out);
+}
+
+PyObject* call_grouped_matmul_kernel(Arguments& arguments) {
+  const RoutedTokens a = read_routed_tokens(arguments);
+  const ExpertWeights weight = read_experts(arguments);
+  return PyUnicode_FromString(grouped_matmul_kernel(a, weight, arguments.tensor("out")).c_str());
+}
+
 PyObject* call_quantize_4bit(Arguments& arguments) {
   const TensorView input = arguments.tensor("input");
   const FourBitMatrix out = read_four_bit(arguments);
@@ -225,6 +249,8 @@ PyMethodDef* operation_methods() {
       method<"scaled_matmul", call_scaled_matmul>(),
       method<"linear", call_linear>(),
       method<"linear_kernel", call_linear_kernel>(),
+      method<"grouped_matmul", call_grouped_matmul>(),
+      method<"grouped_matmul_kernel", call_grouped_matmul_kernel>(),
       method<"quantize_4bit", call_quantize_4bit>(),
       method<"dequantize_4bit", call_dequantize_4bit>(),
       method<"write_4bit_table", call_write_4bit_table>(),

@@ -4,6 +4,7 @@
 #include "narrowbit/attention.hpp"
 #include "narrowbit/context.hpp"
 #include "narrowbit/four_bit.hpp"
+#include "narrowbit/grouped_matmul.hpp"
 #include "narrowbit/head_quantization.hpp"
 #include "narrowbit/matmul.hpp"
 #include "narrowbit/quantize.hpp"

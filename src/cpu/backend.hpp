@@ -6,6 +6,7 @@
 #include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/grouped_matmul.hpp"
 #include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
 #include "problems/row_quantization.hpp"
@@ -22,6 +23,7 @@ void run(const ScaleNesting& problem);
 void run(const FourBitDequantization& problem);
 void run(const TableFill& problem);
 void run(const Matmul& problem);
+void run(const GroupedMatmul& problem);
 void run(const ColumnAmax& problem);
 void run(const SquaredError& problem);
 void run(const RowSums& problem);
@@ -32,6 +34,7 @@ void run(const Attention& problem);
 
 // These read no tensor memory.
 std::string kernel_name(const Attention& problem);
+std::string kernel_name(const GroupedMatmul& problem);
 std::string kernel_name(const Matmul& problem);
 
 }  // namespace narrowbit::cpu

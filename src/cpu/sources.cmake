@@ -8,6 +8,7 @@ target_sources(narrowbit PRIVATE
   src/cpu/isa.cpp
   src/cpu/matmul/choice.cpp
   src/cpu/matmul/epilogue.cpp
+  src/cpu/matmul/grouped.cpp
   src/cpu/matmul/panels.cpp
   src/cpu/matmul/streamed.cpp
   src/cpu/matmul/tiled.cpp

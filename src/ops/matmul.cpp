@@ -26,17 +26,6 @@ Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_mat
   return problem;
 }
 
-void check_int8_limits(const Call& call, const Matmul& problem) {
-  if (problem.a.dtype != DType::Int8) return;
-  if (problem.k > kMaxInt8Depth) {
-    call.fail("`weight` has rows of " + std::to_string(problem.k) +
-              ", but int8 sums can wrap above " + std::to_string(kMaxInt8Depth));
-  }
-  if (problem.scales_vary_along_k()) {
-    call.fail("`weight` has dtype int8, but needs float8_e4m3fn when scales vary along a row");
-  }
-}
-
 // Where `linear` keeps its quantized input.
 struct Staging {
   static constexpr std::int64_t kAlignment = 128;  // a cache line, and enough for TMA
@@ -86,7 +75,7 @@ LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLay
     // Column-major, so that a tile's scales for one run of K are adjacent.
     problem.a_scales = {nullptr, 1, staging.scale_count > problem.m ? problem.m : 0};
   }
-  check_int8_limits(call, problem);
+  ops::check_int8_limits(call, problem);
   return {sized, staging, problem};
 }
 
@@ -124,7 +113,7 @@ void scaled_matmul(const Context& context, const QuantizedMatrix& a_matrix,
     problem.weight_row_sums = {static_cast<const std::int32_t*>(sums->data),
                                ops::vector_stride(sums, problem.n)};
   }
-  check_int8_limits(call, problem);
+  ops::check_int8_limits(call, problem);
   if (problem.m > 0 && problem.n > 0) ops::run(problem, call.device(), context);
 }
 

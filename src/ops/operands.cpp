@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "narrowbit/matmul.hpp"
 #include "narrowbit/quantized_matrix.hpp"
 
 namespace narrowbit::ops {
@@ -100,6 +101,17 @@ Matmul as_matmul(Call& call, const Argument& a, const SizedMatrix& weight,
     problem.bias = {bias->data, bias->dtype, 0, vector_stride(bias, problem.n)};
   }
   return problem;
+}
+
+void check_int8_limits(const Call& call, const Matmul& problem) {
+  if (problem.a.dtype != DType::Int8) return;
+  if (problem.k > kMaxInt8Depth) {
+    call.fail("`weight` has rows of " + std::to_string(problem.k) +
+              ", but int8 sums can wrap above " + std::to_string(kMaxInt8Depth));
+  }
+  if (problem.scales_vary_along_k()) {
+    call.fail("`weight` has dtype int8, but needs float8_e4m3fn when scales vary along a row");
+  }
 }
 
 void check_workspace(const Call& call, const Context& context, std::size_t needed_bytes) {

@@ -36,6 +36,8 @@ std::int64_t vector_stride(const Argument& vector, std::int64_t size);
 Matmul as_matmul(Call& call, const Argument& a, const SizedMatrix& weight,
                  const std::optional<TensorView>& bias, const Argument& out);
 
+void check_int8_limits(const Call& call, const Matmul& problem);
+
 void check_workspace(const Call& call, const Context& context, std::size_t needed_bytes);
 // Skips up to `alignment` bytes.
 void* aligned_workspace(const Context& context, std::size_t alignment);

@@ -2,6 +2,7 @@ target_sources(narrowbit PRIVATE
   src/ops/attention.cpp
   src/ops/checks.cpp
   src/ops/four_bit.cpp
+  src/ops/grouped_matmul.cpp
   src/ops/head_quantization.cpp
   src/ops/heads.cpp
   src/ops/matmul.cpp

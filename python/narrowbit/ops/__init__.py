@@ -3,6 +3,7 @@
 from narrowbit.ops._attention import attention, attention_kernel, packed_attention
 from narrowbit.ops._four_bit import FourBitTensor, dequantize_4bit, quantize_4bit, table_4bit
 from narrowbit.ops._four_bit_linear import linear_4bit, linear_4bit_kernel
+from narrowbit.ops._grouped_matmul import grouped_matmul, grouped_matmul_kernel
 from narrowbit.ops._head_quantization import quantize_channels, quantize_token_groups, subtract_mean
 from narrowbit.ops._matmul import linear, linear_kernel, scaled_matmul
 from narrowbit.ops._quantize import (
@@ -23,6 +24,8 @@ __all__ = [
     "column_amax",
     "dequantize",
     "dequantize_4bit",
+    "grouped_matmul",
+    "grouped_matmul_kernel",
     "linear",
     "linear_4bit",
     "linear_4bit_kernel",

@@ -137,6 +137,11 @@ LINEAR_PARAMETERS = (
     "Tensor? input_scale"
 )
 linear = _define("linear", f"{LINEAR_PARAMETERS}, Tensor(a!) out")
+grouped_matmul = _define(
+    "grouped_matmul",
+    "Tensor a, Tensor? a_scales, Tensor expert_ids, Tensor weight, Tensor weight_scales, "
+    "Tensor? bias, Tensor(a!) out",
+)
 FOUR_BIT_PARAMETERS = (
     "SymInt rows, SymInt columns, int format, int block_size, Tensor codes, Tensor scales, "
     "Tensor? zero_points, Tensor? nested_table, Tensor? nested_scales, Tensor? nested_offset, "
