@@ -8,19 +8,32 @@ from narrowbit._attention import import_hook as _import_hook
 if TYPE_CHECKING:
     from narrowbit import compat, ops
     from narrowbit._attention.drop_in import attention
-    from narrowbit._checkpoint import load, save
+    from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, load, register, save, unregister
     from narrowbit._nn import QuantizedLinear
     from narrowbit._quantize import quantize
 
-__all__ = ["QuantizedLinear", "attention", "compat", "load", "ops", "quantize", "save"]
+__all__ = [
+    "NarrowbitConfig",
+    "QuantizedLinear",
+    "QuarkConfig",
+    "attention",
+    "compat",
+    "load",
+    "ops",
+    "quantize",
+    "register",
+    "save",
+    "unregister",
+]
 
 # Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
 _HOMES = {
     "QuantizedLinear": "_nn",
     "attention": "_attention.drop_in",
     "quantize": "_quantize",
-    "load": "_checkpoint",
-    "save": "_checkpoint",
+    **dict.fromkeys(
+        ("NarrowbitConfig", "QuarkConfig", "load", "register", "save", "unregister"), "_checkpoint"
+    ),
 }
 
 

@@ -7,6 +7,17 @@ import transformers
 VOCABULARY = 272  # 256 bytes, the special tokens, and padding to a multiple of 16
 BOS, EOS, PAD = 256, 257, 258
 
+# For models on the meta device.
+LLAMA_3_1_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 _ENCODER = {
     "hidden_size": 64,

@@ -32,6 +32,7 @@ class LayerTrial:
             factors = factors.to(weight.device)
             rows, weight = rows / factors, weight * factors
         assert scheme.granularity != "group"  # 4-bit schemes take no calibration
+        assert scheme.activations != "tensor"  # only checkpoints have that
         codes, scales = ops.quantize_weight(weight, scheme.dtype, scheme.granularity)
         input_scale = None
         if scheme.activations == "static":

@@ -1,6 +1,6 @@
 """What a format's reader and writer know about a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,9 +23,12 @@ class Layer:
     # Its path in the model, then its path in the files where transformers renames it.
     names: tuple[str, ...]
     classes: tuple[str, ...] = ("Linear",)
-    # For readers: its weight's [N, K], and what the files hold below its path.
-    shape: tuple[int, ...] = field(default=(), compare=False)
+    shape: tuple[int, ...] = field(default=(), compare=False)  # its weight's [N, K]
+    # For readers: what the files hold below its path.
     tensors: Mapping[str, "StoredTensor"] = field(default_factory=dict, compare=False)
+    has_bias: bool = field(default=False, compare=False)
+    # If it is several projections in one, the outputs of each.
+    fused_rows: tuple[int, ...] = field(default=(), compare=False)
 
 
 @dataclass
@@ -40,7 +43,3 @@ class Layout:
     # Set for a bare base model, whose files also load below a task head, under this prefix.
     optional_prefix: str = ""
     has_conv1d: bool = False
-
-
-# Gives a layer's scheme, or None for one that stays float.
-SchemeLookup = Callable[[Layer], Scheme | None]

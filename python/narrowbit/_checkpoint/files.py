@@ -24,11 +24,19 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
     "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
 }
+FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+def stored_dtypes(dtype: torch.dtype) -> tuple[str, ...]:
+    """What a tensor of this dtype may be stored as. The first is its own spelling, unless float."""
+    exact = tuple(name for name, own in DTYPES.items() if own == dtype and name not in FLOATS)
+    return (*exact, "I32") if dtype == torch.int64 else exact or FLOATS
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,20 @@ class StoredTensor:
     # Set by a format whose tensor is not ours as it is. `dtype` and `shape` are then the result's.
     decode: Callable[[torch.Tensor], torch.Tensor] | None = None
 
-    def read(self) -> torch.Tensor:
+    def read(self, device: Any = "cpu") -> torch.Tensor:
+        """Maps the file anew, so that what was read leaves memory with the tensor."""
         with safe_open(self.file, framework="pt") as opened:
-            tensor: torch.Tensor = opened.get_tensor(self.name)
+            tensor: torch.Tensor = opened.get_tensor(self.name).to(device)
         return self.decode(tensor) if self.decode else tensor
+
+    def check_header(self, dtypes: Sequence[str] | None, shape: Sequence[int]) -> None:
+        if dtypes is not None and self.dtype not in dtypes:
+            raise self.error(f"is {self.dtype}, but config.json needs {' or '.join(dtypes)}")
+        if self.shape != tuple(shape):
+            raise self.error(f"has shape {list(self.shape)}, but config.json needs {list(shape)}")
+
+    def stray(self) -> CheckpointError:
+        return self.error("is stray: under the scheme in config.json, no layer takes it")
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.file}: tensor {self.name} {problem}")

@@ -1,6 +1,7 @@
 """Describes a quantized model for a format's writer."""
 
 import sys
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from narrowbit._checkpoint import names
 from narrowbit._checkpoint.description import Layer, Layout
 from narrowbit._nn import QuantizedLinear
+from narrowbit.ops._arguments import BLOCK_SIZE
 
 # vLLM runs each of these sets as one layer.
 _FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -29,6 +31,7 @@ def describe(model: PreTrainedModel) -> Layout:
     for path in linear + experts:
         layer = Layer(tuple(dict.fromkeys((path, saved.get(path, path)))))
         if isinstance(module := modules[path], QuantizedLinear):
+            layer = replace(layer, shape=(module.out_features, module.in_features))
             layout.quantized[layer] = module.scheme
             layout.has_conv1d |= _is_built_from_conv1d(modules[path.rpartition(".")[0]])
         else:
@@ -36,16 +39,19 @@ def describe(model: PreTrainedModel) -> Layout:
     return layout
 
 
-def split_fused_projections(layout: Layout) -> list[str]:
-    """Names the modules whose projections vLLM would fuse, but whose schemes differ."""
+def vllm_obstacle(layout: Layout) -> str | None:
+    """What vLLM lacks to fuse the first set of projections that it cannot."""
     schemes = dict.fromkeys(layout.float_layers) | layout.quantized
-    found: dict[tuple[str, tuple[str, ...]], set[object]] = {}
+    first: dict[str, object] = {}
     for layer, scheme in schemes.items():
         parent, _, name = layer.names[0].rpartition(".")
-        for parts in _FUSED_PROJECTIONS:
-            if name in parts:
-                found.setdefault((parent, parts), set()).add(scheme)
-    return [f"{parent} ({', '.join(parts)})" for (parent, parts), s in found.items() if len(s) > 1]
+        for parts in (parts for parts in _FUSED_PROJECTIONS if name in parts):
+            fused = f"{parent} ({', '.join(parts)})"
+            if first.setdefault(fused, scheme) != scheme:
+                return f"one scheme within {fused}"
+            if scheme and scheme.granularity == "block" and layer.shape[0] % BLOCK_SIZE:
+                return f"whole blocks of {BLOCK_SIZE} outputs in each part of {fused}"
+    return None
 
 
 def _is_stacked_experts(path: str, module: torch.nn.Module) -> bool:

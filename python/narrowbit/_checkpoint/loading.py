@@ -9,10 +9,11 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from narrowbit._attention.models import restore_choice
+from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source, common_place, read_headers, read_json_object
 from narrowbit._checkpoint.formats import read_block
-from narrowbit._checkpoint.quantizer import METHOD, take_blocks
+from narrowbit._checkpoint.quantizer import take_blocks
 from narrowbit._checkpoint.validation import check_float_tensors
 
 _log = logging.getLogger("narrowbit")
@@ -28,7 +29,6 @@ _SHARED_OPTIONS = (
 )
 _REFUSED_OPTIONS = {
     "config": "pass the values to change as keywords",
-    "quantization_config": "the checkpoint's own is used; quantize a float model after loading",
     "gguf_file": "narrowbit reads only safetensors",
     "state_dict": "narrowbit reads only safetensors",
     "output_loading_info": "a missing tensor is an error",
@@ -41,20 +41,25 @@ _REFUSED_OPTIONS = {
 def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreTrainedModel:
     """Loads a transformers model from a folder or a hub id, with the class that its config names.
 
-    Quantized layers go straight into `QuantizedLinear`; a float checkpoint gives a float model.
+    Quantized layers go straight into `QuantizedLinear`; a float checkpoint gives a float model,
+    unless `quantization_config` is a `NarrowbitConfig`.
     Options such as `dtype` and `device_map` are those of `from_pretrained`. A checkpoint that is
     damaged, or needs something that narrowbit lacks, raises `ValueError`.
     """
     options = {"trust_remote_code": False, **from_pretrained_options}
     _check_options(options)
+    requested = options.pop("quantization_config", None)
     files = Source(source, **options)
     config_file = files.config_file()
     config, options = _read_config(files.name, config_file, options)
 
     block = next(iter(take_blocks(config)), None)
+    _check_requested(requested, block, files.name)
+    if isinstance(requested, NarrowbitConfig):
+        options["quantization_config"] = requested
     if block is not None:
         read_block(block, config_file)  # refuse before the weights are downloaded
-        config.quantization_config = {"quant_method": METHOD, "stored": block}
+        config.quantization_config = in_disguise(block)
     if generation_file := files.find("generation_config.json"):
         read_json_object(generation_file)  # transformers would go on without its stop tokens
     weight_files = files.weight_files()
@@ -70,8 +75,8 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     )
     if not forgiving:
         _check_report(report, common_place(weight_files))
-    # Zero points have been checked to be zero. The commands silence transformers' own report.
-    if unused := sorted(k for k in report["unexpected_keys"] if not k.endswith("_zero_point")):
+    # The commands silence transformers' own report.
+    if unused := sorted(report["unexpected_keys"]):
         _log.warning("%s does not use tensor %s%s", type(model).__name__, unused[0], _more(unused))
     return cast(PreTrainedModel, model)
 
@@ -83,6 +88,19 @@ def _check_options(options: dict[str, Any]) -> None:
         options.pop(option, None)
     if options.get("use_safetensors") is False:
         raise ValueError("load does not take use_safetensors=False: it reads only safetensors")
+
+
+def _check_requested(requested: object, block: object, name: str) -> None:
+    if isinstance(requested, NarrowbitConfig):
+        if block is not None:
+            raise ValueError(f"{name} is quantized already; start from the float model")
+    elif requested is not None and not (
+        isinstance(requested, QuarkConfig) and requested.to_dict() == block
+    ):
+        raise ValueError(
+            "load does not take quantization_config=: the checkpoint's own is used, "
+            "or a NarrowbitConfig for a float one"
+        )
 
 
 def _read_config(

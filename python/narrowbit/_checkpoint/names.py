@@ -22,8 +22,8 @@ from transformers.core_model_loading import (
 
 from narrowbit._checkpoint.files import StoredTensor
 
-# What follows a layer's path in a tensor's name. bitsandbytes' names go on after `weight`.
-_OWN_NAME = re.compile(r"(^|\.)(weight\..*|[^.]*)$")
+# What follows a layer's path in a tensor's name. Some of bitsandbytes' and Quark's hold dots.
+_OWN_NAME = re.compile(r"(^|\.)((weight|(weight|input|output|bias)_quantizer)\..*|[^.]*)$")
 
 
 @dataclass
@@ -32,7 +32,9 @@ class Placement:
 
     direct: dict[str, StoredTensor] = field(default_factory=dict)  # by name in the model
     reshaped: list[StoredTensor] = field(default_factory=list)  # split or stacked on the way
+    reshaped_into: set[str] = field(default_factory=set)  # what those become
     unused: dict[str, StoredTensor] = field(default_factory=dict)  # by name after renaming
+    renamed: dict[str, str] = field(default_factory=dict)  # what the renamings make of each name
 
 
 def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placement:
@@ -42,13 +44,16 @@ def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placeme
     wanted, prefix = model.state_dict(), model.base_model_prefix
     placement = Placement()
     for name in sorted(stored, key=dot_natural_key):
-        key, converter = rename_source_key(name, renamings, converters, prefix, wanted)
+        placement.renamed[name] = renamed = rename_source_key(name, renamings, [])[0]
+        key, converter = rename_source_key(renamed, [], converters, prefix, wanted)
         if key not in wanted and name in wanted:
             key, converter = name, None
         if key not in wanted:
             placement.unused[key] = stored[name]
         elif converter is not None:
             placement.reshaped.append(stored[name])
+            targets = next(c.target_patterns for c in converters if converter in c.source_patterns)
+            placement.reshaped_into.update(key.replace(targets[0], other) for other in targets)
         elif key in placement.direct:
             raise stored[name].error(f"and tensor {placement.direct[key].name} both load as {key}")
         else:

@@ -1,47 +1,44 @@
 """The quantizer through which transformers loads and saves our layers."""
 
 import contextlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightTransform, dot_natural_key
-from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.core_model_loading import WeightTransform
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowbit._attention.models import record_choice
-from narrowbit._checkpoint import names
-from narrowbit._checkpoint.conversions import Conversions
+from narrowbit._checkpoint import conversions, guards, on_load, quark, writing
+from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig, stored_block
+from narrowbit._checkpoint.contents import survey
 from narrowbit._checkpoint.description import CheckpointError
-from narrowbit._checkpoint.files import common_place, read_headers
-from narrowbit._checkpoint.formats import FORMATS, ToFiles, choose_format, read_block
-from narrowbit._checkpoint.layout import describe, quantized_layers
-from narrowbit._checkpoint.placeholders import replace_layers
-from narrowbit._checkpoint.validation import check_quantized_tensors
+from narrowbit._checkpoint.layout import quantized_layers
+from narrowbit._checkpoint.origin import Origin, remember
+from narrowbit._checkpoint.placeholders import restore_shapes
+from narrowbit._checkpoint.validation import check_complete, check_values
 
-# Exists only in memory. A folder that named it would load as garbage wherever we are not imported.
-METHOD = "narrowbit"
-
-
-@register_quantization_config(METHOD)
-class Settings(QuantizationConfigMixin):
-    """Carries a checkpoint's own block into `from_pretrained`, and the format to save in."""
-
-    def __init__(
-        self, stored: Any = None, format: str | None = None, quant_method: Any = METHOD
-    ) -> None:
-        self.quant_method = quant_method
-        self.stored = stored
-        self.format = format
+register_quantization_config(METHOD)(StoredConfig)
 
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    requires_calibration = True  # transformers' word for "loads only what is already quantized"
-    quantization_config: Settings
+    """One loads a model, and then hands it to another, which keeps only what saving needs."""
+
+    format: str | None = None  # to save in
+    origin: Origin | None = None
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        is_float = not options.pop("pre_quantized", True)
+        if is_float and not isinstance(quantization_config, NarrowbitConfig):
+            raise ValueError(
+                "`quantization_config` needs to be a narrowbit.NarrowbitConfig for a float model"
+            )
+        # Or transformers would cast each weight to the dtype of its codes for us.
+        super().__init__(quantization_config, pre_quantized=True, **options)
 
     @property
     def is_trainable(self) -> bool:
@@ -51,6 +48,10 @@ class Quantizer(HfQuantizer):
     def is_compileable(self) -> bool:
         return True
 
+    @property
+    def refuses_casts(self) -> bool:
+        return self.origin is not None and self.origin.method == quark.METHOD
+
     def is_serializable(self) -> bool:
         return True
 
@@ -58,48 +59,47 @@ class Quantizer(HfQuantizer):
         self, model: PreTrainedModel
     ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """Runs before `save_pretrained` writes the config, so that never describes stale layers."""
-        layers, state = quantized_layers(model), model.state_dict()
-        if to_files := choose_format(layers.values(), self.quantization_config.format).to_files:
-            _translate(model, state, to_files)
-        keys = [key for key in state if names.layer_path(key) in layers]
-        if names.saved_paths(model, keys) is None:
-            # Layers with scales of their own cannot be fused again; keep the model's names.
-            model._weight_conversions = []  # type: ignore[assignment]
-        self.write_config(model)
-        # Shards are cut in this order, which otherwise depends on how the model came to be.
-        return {key: state[key] for key in sorted(state, key=dot_natural_key)}, {}
+        block, state = writing.files_of(model, self.format, self.origin)
+        _set_block(model, block)
+        return state, {}
 
-    def write_config(self, model: PreTrainedModel) -> None:
-        take_blocks(model.config)
-        record_choice(model)
-        format = choose_format(quantized_layers(model).values(), self.quantization_config.format)
-        model.config.quantization_config = format.write(describe(model))
+    def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
+        """Runs again once a map such as "auto" has been worked out."""
+        self._device_map = device_map
+        if hasattr(self, "_conversions"):
+            self._conversions.device_map = device_map
 
     def get_weight_conversions(self) -> list[WeightTransform]:
-        return self._rules
+        return self._conversions.rules() if hasattr(self, "_conversions") else []
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
-        files, block = options["checkpoint_files"], self.quantization_config.stored
-        folder = Path(files[0]).parent
-        scheme_of = read_block(block, folder / "config.json")
-        stored = read_headers(files)
-        layers = replace_layers(model, scheme_of, stored, folder / "config.json")
-        conversions = Conversions()
-        if to_layer := FORMATS[block["quant_method"]].to_layer:
-            for layer, scheme in layers.items():
-                path, stored_path = layer.names
-                tensors = to_layer(layer, scheme)
-                conversions.add(path, layer.tensors, tensors)
-                for tensor in layer.tensors.values():
-                    del stored[tensor.name]
-                stored |= {f"{stored_path}.{name}": tensor for name, tensor in tensors.items()}
-        check_quantized_tensors(model, names.place(model, stored), common_place(files))
-        ignored = {*(model._keys_to_ignore_on_load_unexpected or ())}
-        model._keys_to_ignore_on_load_unexpected = ignored | conversions.dropped_patterns()
-        self._rules = conversions.rules()
-        self._folder = folder
+        files, config = options["checkpoint_files"], self.quantization_config
+        _check_source(model, files)
+        model.quantization_method = METHOD  # PEFT would take another name for its package's layers
         self._kept_in_fp32 = model._get_dtype_plan(torch.get_default_dtype())  # the load dtype
+        self._folder = Path(files[0]).parent
+        with torch.device("cpu"):  # transformers has made "meta" the default
+            if isinstance(config, NarrowbitConfig):
+                self._conversions = on_load.prepare(model, config, files)
+            else:
+                self._conversions = self._prepare(model, stored_block(config), files)
+        self._conversions.device_map = self._device_map
         self._wanted = {key: (t.shape, t.dtype) for key, t in model.state_dict().items()}
+
+    def _prepare(
+        self, model: PreTrainedModel, block: Any, files: list[str]
+    ) -> conversions.Conversions:
+        contents = survey(model, block, files)
+        check_complete(model, contents.placement, files)
+        check_values(model, contents)
+        self.origin = remember(contents)
+        for what in contents.unapplied:
+            warnings.warn(
+                f"{self._folder / 'config.json'}: narrowbit does not apply the {what}, "
+                "so results will differ from the producer's",
+                stacklevel=1,
+            )
+        return conversions.for_checkpoint(model, contents)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         """Corrects what transformers does to tensors when a quantizer is active.
@@ -122,9 +122,9 @@ class Quantizer(HfQuantizer):
                 tensor.data = tensor.data.to(dtype)
             if path in layers and name != "bias":
                 tensor.requires_grad_(False)
-        # Saving would run these backwards.
-        used: Any = model._weight_conversions
-        used[:] = [rule for rule in used if rule not in self._rules]
+        for layer in layers.values():
+            restore_shapes(layer)
+        del self._conversions
         mark_quantized(model)
 
 
@@ -133,22 +133,25 @@ def mark_quantized(model: torch.nn.Module, format: str | None = None) -> None:
 
     Without this it writes the codes under a float model's config, and they load as garbage.
     """
-    quantizer = Quantizer(Settings(format=format))
-    described: set[torch.nn.Module] = set()
+    guards.install()
+    described: dict[torch.nn.Module, Origin | None] = {}
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and quantized_layers(module):
+            quantizer = Quantizer(StoredConfig(quant_method=METHOD))
+            previous = getattr(getattr(module, "hf_quantizer", None), "origin", None)
+            quantizer.format, quantizer.origin = format, described.get(module, previous)
+            # An inner model's config is the outer one's, or a part of it.
+            if module not in described:
+                # Schemes that no format holds together still run. Saving them raises.
+                with contextlib.suppress(CheckpointError):
+                    _set_block(module, writing.block_of(module, format, quantizer.origin))
+                described |= dict.fromkeys(module.modules(), quantizer.origin)
             module.hf_quantizer = quantizer  # type: ignore[assignment]
             # Or flash attention would cast fp32 queries to the dtype of the first layer's codes.
             module.config._is_quantized = True
             # Under this flag, which only it reads, PEFT's prepare_model_for_kbit_training turns
             # checkpointing on and leaves 16-bit tensors alone, as our fastest kernels need.
             module.hqq_quantized = True  # type: ignore[assignment]
-            # An inner model's config is the outer one's, or a part of it.
-            if module not in described:
-                # Schemes that no format holds together still run. Saving them raises.
-                with contextlib.suppress(CheckpointError):
-                    quantizer.write_config(module)
-                described.update(module.modules())
 
 
 def take_blocks(config: PreTrainedConfig) -> list[object]:
@@ -159,12 +162,16 @@ def take_blocks(config: PreTrainedConfig) -> list[object]:
     return inner if own is None else [own, *inner]
 
 
-def _translate(model: PreTrainedModel, state: dict[str, torch.Tensor], to_files: ToFiles) -> None:
-    """Codes and biases keep their names, under which transformers fetches offloaded ones."""
-    dtype = model.dtype
-    for path, layer in quantized_layers(model).items():
-        tensors = {}
-        for name in layer.state_dict().keys() - {layer._storage.codes, "bias"}:
-            tensor = state.pop(key := f"{path}.{name}")
-            tensors[name] = load_offloaded_parameter(model, key).cpu() if tensor.is_meta else tensor
-        state |= {f"{path}.{name}": t for name, t in to_files(layer, tensors, dtype).items()}
+def _set_block(model: PreTrainedModel, block: dict[str, Any]) -> None:
+    take_blocks(model.config)
+    record_choice(model)
+    model.config.quantization_config = block
+
+
+def _check_source(model: PreTrainedModel, files: list[str] | None) -> None:
+    """`narrowbit.load` refuses these sooner, but `from_pretrained` comes here directly."""
+    if not files or not files[0].endswith(".safetensors"):
+        source = files[0] if files else "`state_dict`"
+        raise CheckpointError(f"{source} is not supported; narrowbit reads only safetensors")
+    if getattr(model.config, "distributed_config", None) is not None:
+        raise ValueError("narrowbit does not support tensor parallelism")

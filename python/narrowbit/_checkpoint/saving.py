@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
 from narrowbit._checkpoint.folder import staged_folder
-from narrowbit._checkpoint.formats import choose_format
-from narrowbit._checkpoint.layout import describe, quantized_layers, split_fused_projections
+from narrowbit._checkpoint.layout import describe, quantized_layers, vllm_obstacle
 from narrowbit._checkpoint.quantizer import mark_quantized
+from narrowbit._checkpoint.writing import block_of
 
 # A shard passes through host memory whole when the model is on a GPU or offloaded.
 _SHARD_SIZE = "5GB"
@@ -28,7 +28,8 @@ def save(
 ) -> None:
     """Writes a quantized transformers model to `folder`.
 
-    The default `format` is "bitsandbytes" for nf4 and fp4, and otherwise "compressed-tensors".
+    `format` is "compressed-tensors", "bitsandbytes" or "quark". By default a loaded model keeps its
+    checkpoint's, and any other takes the first of these that holds its schemes.
 
     The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
     but never another kind of folder, nor the one that the model was loaded from.
@@ -46,14 +47,12 @@ def save_with(
 ) -> None:
     """`save`, with more files (a tokenizer's, say) added before the folder appears."""
     model = _saveable(model)
-    choose_format(quantized_layers(model).values(), format)  # refuse before anything is written
+    origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
+    block_of(model, format, origin)  # refuse before anything is written
     with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
         mark_quantized(model, format)
-        if split := split_fused_projections(describe(model)):
-            warnings.warn(
-                f"vLLM will refuse this checkpoint: it needs one scheme within {split[0]}",
-                stacklevel=3,
-            )
+        if needed := vllm_obstacle(describe(model)):
+            warnings.warn(f"vLLM will refuse this checkpoint: it needs {needed}", stacklevel=3)
         add_files(staged)
         try:
             _write_model(model, staged)

@@ -1,107 +1,78 @@
-"""Checks stored tensors against the model that will take them.
-
-With a quantizer active, transformers accepts any shape, and only logs a missing or stray tensor.
-"""
+"""Checks that no tensor is missing, and the values of those that are there, one at a time."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 import torch
 from transformers import PreTrainedModel
 
+from narrowbit._checkpoint.contents import Contents
 from narrowbit._checkpoint.description import CheckpointError
-from narrowbit._checkpoint.files import DTYPES, StoredTensor
+from narrowbit._checkpoint.files import FLOATS, StoredTensor, common_place
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.names import Placement, layer_path
+from narrowbit._checkpoint.names import Placement
 from narrowbit._nn import QuantizedLinear
-
-_FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
-# What a tensor of each dtype may be stored as, unless it is an ordinary float.
-_EXACT_DTYPES: dict[torch.dtype, tuple[str, ...]] = {
-    dtype: (name,) for name, dtype in DTYPES.items() if name not in _FLOAT_DTYPES
-}
-_EXACT_DTYPES[torch.int64] = ("I64", "I32")
-_QUANTIZATION_NAME = re.compile(
-    r"(^|\.)((weight|input|output|[qkv])_(global_)?(scale|zero_point)\w*|weight_(packed|g_idx)"
-    r"|weight\.(\w*absmax|\w*quant_map|quant_state\..*))$"
-)
 
 
 def check_float_tensors(stored: Iterable[StoredTensor]) -> None:
     """transformers would take the codes of a checkpoint that lost its block for float weights."""
     for tensor in stored:
-        is_codes = tensor.name.endswith((".weight", ".weight_packed"))
-        if (is_codes and tensor.dtype not in _FLOAT_DTYPES) or ".quant_state." in tensor.name:
+        is_codes = tensor.name.endswith((".weight", ".weight_packed", ".qweight"))
+        if (is_codes and tensor.dtype not in FLOATS) or ".quant_state." in tensor.name:
             raise tensor.error(
                 f"is {tensor.dtype}, but config.json has no quantization_config to decode it with"
             )
 
 
-def check_quantized_tensors(model: PreTrainedModel, placement: Placement, where: Path) -> None:
-    layers = quantized_layers(model)
-    for tensor in placement.reshaped:
-        if _QUANTIZATION_NAME.search(tensor.name) or tensor.dtype not in _FLOAT_DTYPES:
-            raise tensor.error(
-                "is quantized, and transformers stacks or splits it while loading (as it does "
-                "experts); that is not supported"
-            )
-    wanted = model.state_dict()
-    for path, layer in layers.items():
-        weight = placement.direct.get(f"{path}.{layer._storage.codes}")
-        for name in layer.state_dict():
-            if f"{path}.{name}" not in placement.direct:
-                raise CheckpointError(
-                    f"{weight.file if weight else where}: tensor {path}.{name} is missing; "
-                    f"config.json makes that layer {layer.scheme.name}"
-                )
-    for key, tensor in placement.unused.items():
-        _check_unused(model, key, tensor, in_quantized_layer=layer_path(key) in layers)
-    for key, tensor in placement.direct.items():
-        _check_header(tensor, wanted[key], in_quantized_layer=layer_path(key) in layers)
+def check_complete(model: PreTrainedModel, placement: Placement, files: Sequence[str]) -> None:
+    """transformers fills a missing tensor with random numbers, which only suits a new task head."""
+    if type(model).__name__ not in (model.config.architectures or ()):
+        return
+    tied = model.all_tied_weights_keys
+    present = {*placement.direct, *placement.reshaped_into}
+    present |= {key for pair in tied.items() if present.intersection(pair) for key in pair}
+    layers, ignored = quantized_layers(model), model._keys_to_ignore_on_load_missing or ()
+    for key in sorted(model.state_dict().keys() - present):
+        is_checked = key.rpartition(".")[0] in layers and not key.endswith(".bias")
+        if not is_checked and not any(re.search(pattern, key) for pattern in ignored):
+            raise CheckpointError(f"{common_place(files)}: tensor {key} is missing")
+
+
+def check_values(model: PreTrainedModel, contents: Contents) -> None:
+    layers, placement = quantized_layers(model), contents.placement
+    for tensor in contents.zeros.values():
+        if tensor.read().float().any():
+            raise tensor.stray()
+    for layer, coding in contents.codings.items():
+        coding.check_implied(layer)
+        for part in coding.parts:
+            if part.kept:
+                _check_finite(layer.tensors[part.name])
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, tensor in placement.direct.items():
         path, _, name = key.rpartition(".")
         if path in layers:
-            _check_values(layers[path], name, tensor)
+            _check_own(layers[path], name, tensor)
         elif key in parameters:  # a buffer may be a mask that holds infinities
             _check_finite(tensor)
-    for tensor in placement.reshaped:
+    for tensor in (*placement.reshaped, *contents.idle.values()):
         _check_finite(tensor)
 
 
-def _check_unused(
-    model: PreTrainedModel, key: str, tensor: StoredTensor, in_quantized_layer: bool
-) -> None:
-    # Older writers store a symmetric scheme's zero points.
-    if key.endswith("_zero_point") and in_quantized_layer and not tensor.read().float().any():
-        return
-    if any(re.search(dropped, key) for dropped in model._keys_to_ignore_on_load_unexpected or ()):
-        return
-    if in_quantized_layer or _QUANTIZATION_NAME.search(key):
-        raise tensor.error("is stray: under the scheme in config.json, no layer takes it")
-
-
-def _check_header(tensor: StoredTensor, wanted: torch.Tensor, in_quantized_layer: bool) -> None:
-    if in_quantized_layer or wanted.is_floating_point():
-        dtypes = _EXACT_DTYPES.get(wanted.dtype, _FLOAT_DTYPES)
-        if tensor.dtype not in dtypes:
-            raise tensor.error(f"is {tensor.dtype}, but config.json needs {' or '.join(dtypes)}")
-    if tensor.shape != wanted.shape:
-        raise tensor.error(
-            f"has shape {list(tensor.shape)}, but config.json needs {list(wanted.shape)}"
-        )
-
-
-def _check_values(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
+def _check_own(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
+    if name == "weight_scale" and layer.scheme.packing == "mxfp4":
+        if tensor.read().max() == 0xFF:
+            raise tensor.error("holds 255, which stands for NaN")
     # Some of int4's producers give a scale the sign of its group's largest weight.
-    if name.endswith("_scale") and layer.scheme.packing != "int4":
-        _check_scale(tensor, may_be_zero=name != "input_scale")
+    elif name.endswith(("_scale", "_scale_2")) and layer.scheme.packing != "int4":
+        _check_scale(tensor, may_be_zero=name not in ("input_scale", "weight_scale_2"))
     elif name in layer._storage.constants("meta"):
         if fault := layer._storage.wrong_constant(name, tensor.read()):
             raise tensor.error(f"{fault} for scheme {layer.scheme.name}")
-    else:
+    elif name == layer._storage.codes or tensor.dtype in FLOATS:
         _check_finite(tensor)
+    else:
+        tensor.read()  # decoding refuses what does not fit
 
 
 def _check_scale(tensor: StoredTensor, may_be_zero: bool) -> None:
@@ -118,7 +89,7 @@ def _check_finite(tensor: StoredTensor) -> None:
     if tensor.dtype == "F8_E4M3":
         codes = tensor.read()  # its two NaNs are the bytes 0x7f and 0xff
         finite = codes.view(torch.int8).max() < 0x7F and codes.view(torch.uint8).max() < 0xFF
-    elif tensor.dtype in _FLOAT_DTYPES:
+    elif tensor.dtype in FLOATS:
         finite = torch.stack(torch.aminmax(tensor.read())).isfinite().all()
     else:
         return

@@ -144,15 +144,20 @@ class QuantizedLinear(nn.Linear):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Holds the codes as bytes, since `pickle` cannot restore an FP8 tensor."""
+        """Holds FP8 tensors as bytes, since `pickle` cannot restore them."""
         state: dict[str, Any] = super().__getstate__()
-        codes = self.weight.view(torch.uint8)
-        state["_parameters"] = {**self._parameters, self._storage.codes: codes}
-        return state
+        fp8 = {
+            name: t
+            for name, t in self._parameters.items()
+            if t is not None and t.dtype == torch.float8_e4m3fn
+        }
+        as_bytes = {name: tensor.view(torch.uint8) for name, tensor in fp8.items()}
+        return state | {"_parameters": self._parameters | as_bytes, "_fp8_names": list(fp8)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        names = state.pop("_fp8_names")
         super().__setstate__(state)
-        self._hold({self._storage.codes: self.weight.view(self.scheme.dtype)})
+        self._hold({name: getattr(self, name).view(torch.float8_e4m3fn) for name in names})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets codes and scales follow a move, but not a cast."""
@@ -204,7 +209,7 @@ class QuantizedLinear(nn.Linear):
         )
 
     def _is_float_scale(self, name: str) -> bool:
-        return name.endswith("_scale") and self.get_parameter(name).is_floating_point()
+        return name.endswith("_scale") and self.get_parameter(name).dtype in FLOAT_DTYPES
 
     def _misfit(self, name: str, given: Tensor) -> str | None:
         own = self.get_parameter(name)
@@ -229,6 +234,10 @@ def _checked_input_scale(
                 f"from_float: `input_scale` was given, but needs a static scheme, not {scheme.name}"
             )
         return None
+    if not scheme.symmetric_inputs:
+        raise ValueError(
+            f"from_float: scheme {scheme.name} needs a zero point, which it cannot find"
+        )
     scale = None if value is None else torch.as_tensor(value, dtype=torch.float32).detach()
     if scale is None or scale.numel() != 1 or not 0 < scale.item() < float("inf"):
         raise ValueError(

@@ -33,7 +33,9 @@ class Selection:
     kept_float: dict[str, str] = field(default_factory=dict)
 
 
-def select_layers(model: nn.Module, scheme: Scheme, skip: Iterable[str] | None) -> Selection:
+def select_layers(
+    model: nn.Module, scheme: Scheme, skip: Iterable[str] | None, *, is_loaded: bool = True
+) -> Selection:
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped_names(list(modules), skip)
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
@@ -55,7 +57,8 @@ def select_layers(model: nn.Module, scheme: Scheme, skip: Iterable[str] | None) 
         if reason := reasons.get(layer) or _limit(model, layer, names, scheme):
             selection.kept_float[names[0]] = reason
         else:
-            _check_weight(names[0], layer)
+            if is_loaded:
+                _check_weight(names[0], layer)
             selection.layers[names[0]] = layer
             selection.aliases[names[0]] = names
     for name in filter(lambda name: _is_expert_stack(name, modules[name]), modules):

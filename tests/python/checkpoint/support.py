@@ -80,3 +80,11 @@ def edited_tensors(folder):
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     yield tensors
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def assert_same_tensors(folder, other):
+    first, second = (load_file(own / "model.safetensors") for own in (folder, other))
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert (tensor.dtype, tensor.shape) == (second[name].dtype, second[name].shape), name
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (tensor, second[name]))), name

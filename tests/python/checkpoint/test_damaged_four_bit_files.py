@@ -101,7 +101,7 @@ def test_damaged_tensor(scheme, name, change, cause, tmp_path):
         ("nf4", "weight_nested_offset", "is stray"),
         ("int4", "weight", "is stray"),
         ("int4", "weight_zero_point", "is stray"),
-        ("int4", "weight_g_idx", "orders the columns by g_idx, which is not supported"),
+        ("int4", "weight_g_idx", "does not give each group 64 columns"),
     ],
 )
 def test_extra_tensor(scheme, name, cause, tmp_path):
@@ -114,7 +114,7 @@ def test_extra_tensor(scheme, name, cause, tmp_path):
     ("change", "cause"),
     [
         ({"symmetric": False}, r"weight_zero_point is missing; .* int4 \(groups of 64, zero"),
-        ({"group_size": 128}, "groups of 128 do not divide its 64 inputs"),
+        ({"group_size": 32}, r"weight_scale has shape \[64, 1\], but config.json needs \[64, 2\]"),
     ],
 )
 def test_config_that_contradicts_the_int4_tensors(change, cause, tmp_path):

@@ -2,14 +2,22 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import narrowbit
-from checkpoint.support import output, quantize_layers, quantized, run_peer, saved, schemes
+from checkpoint.support import (
+    assert_same_tensors,
+    output,
+    quantize_layers,
+    quantized,
+    run_peer,
+    saved,
+    schemes,
+)
 from narrowbit._nn import SCHEMES
 from tiny_models import relative_error, tiny_model, token_ids
 
 pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors package")
+pytestmark = pytest.mark.filterwarnings("ignore:vLLM will refuse")
 
 # Their simulation of grouped activations needs whole groups.
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1}
@@ -31,6 +39,7 @@ OURS = {
 }
 PRESETS = {"W8A8": "int8", "FP8": "fp8-static (per tensor)", "FP8_DYNAMIC": "fp8"}
 PRESETS |= {"FP8_BLOCK": "fp8-block", "W4A16": "int4", "W4A16_ASYM": "int4 (zero points)"}
+PRESETS |= {"W8A16": "int8-weight (groups of 128)"}
 
 
 def tolerance(model):
@@ -52,7 +61,7 @@ def root(tmp_path_factory):
     saved(quantized("gpt2", "fp8"), root / "ours" / "gpt2")
     tiny_model(**SIZES).save_pretrained(root / "float")
     tiny_model(**SIZES, dtype=torch.bfloat16).save_pretrained(root / "float-bf16")
-    sources = dict.fromkeys([*PRESETS, "W8A16"], "float") | {"FP8_DYNAMIC": "float-bf16"}
+    sources = dict.fromkeys(PRESETS, "float") | {"FP8_DYNAMIC": "float-bf16"}
     recipes = {name: {"source": root / source, "preset": name} for name, source in sources.items()}
     run_peer(root, recipes, token_ids())
     return root
@@ -78,13 +87,7 @@ def test_theirs_loads_here(root, preset, tmp_path):
     model = narrowbit.load(root / "theirs" / preset)
     assert {scheme.name for scheme in schemes(model).values()} == {PRESETS[preset]}
     assert relative_error(output(model), their_output(root, preset)) < tolerance(model)
-    for name, stored in load_file(root / "theirs" / preset / "model.safetensors").items():
-        loaded = model.get_parameter(name)
-        assert torch.equal(loaded.float(), stored.float())
-        assert loaded.dtype == (torch.float32 if name.endswith("_scale") else stored.dtype)
-    assert torch.equal(output(narrowbit.load(saved(model, tmp_path))), output(model))
-
-
-def test_their_packed_8_bits_are_refused(root):
-    with pytest.raises(ValueError, match=r"pack-quantized weights\.num_bits 8 is not supported"):
-        narrowbit.load(root / "theirs" / "W8A16")
+    assert {model.get_submodule(path).weight_scale.dtype for path in schemes(model)} == {
+        torch.float32
+    }
+    assert_same_tensors(saved(model, tmp_path), root / "theirs" / preset)

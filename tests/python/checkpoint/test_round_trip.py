@@ -33,6 +33,7 @@ def assert_round_trip(model, tmp_path, run=output):
     return loaded
 
 
+@pytest.mark.filterwarnings("ignore:vLLM will refuse")
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_every_scheme(architecture, scheme, tmp_path):

@@ -4,16 +4,7 @@ import transformers
 
 from narrowbit import QuantizedLinear
 from narrowbit._nn import SCHEMES
-
-LLAMA_3_1_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": False,
-}
+from tiny_models import LLAMA_3_1_8B
 
 
 def footprint(model):

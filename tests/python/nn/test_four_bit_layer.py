@@ -97,7 +97,7 @@ def test_what_int4_cannot_do_is_named():
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ((torch.int8, "group", "float"), "granularity"),
+        ((torch.int8, "group", "token", None, 64), "activations"),
         ((torch.int8, "group", "float", "nf4", 64), "dtype"),
         ((torch.uint8, "group", "token", "nf4", 64), "activations"),
         ((torch.uint8, "group", "float", "nf4", 48), "group_size"),

@@ -3,20 +3,21 @@
 import re
 from typing import Any
 
-from narrowbit._checkpoint.bitsandbytes.tensors import stored_scheme
-from narrowbit._checkpoint.description import CheckpointError, Layout, SchemeLookup
+from narrowbit._checkpoint.bitsandbytes.tensors import stored_coding
+from narrowbit._checkpoint.coding import Reading
+from narrowbit._checkpoint.description import CheckpointError, Layout
 from narrowbit.ops._arguments import dtype_name
 
 METHOD = "bitsandbytes"
 
 
-def read(block: dict[str, Any]) -> SchemeLookup:
+def read(block: dict[str, Any]) -> Reading:
     """The block says too little to go by: each layer's tensors tell whether and how it is coded."""
     if block.get("load_in_8bit"):
         raise CheckpointError("load_in_8bit is not supported; narrowbit reads load_in_4bit")
     if (is_4bit := block.get("load_in_4bit")) is not True:
         raise CheckpointError(f"load_in_4bit is {is_4bit!r}, but must be true")
-    return stored_scheme
+    return Reading(stored_coding)
 
 
 def write(layout: Layout) -> dict[str, Any]:

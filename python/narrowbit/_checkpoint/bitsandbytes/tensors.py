@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowbit._checkpoint.coding import Coding
 from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import DTYPES, StoredTensor
 from narrowbit._nn import QuantizedLinear
@@ -30,7 +31,7 @@ _MAX_STATE_BYTES = 4096
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
-def stored_scheme(layer: Layer) -> Scheme | None:
+def stored_coding(layer: Layer) -> Coding | None:
     names = [name for name in layer.tensors if name.startswith(_STATE)]
     if not names:
         if strays := [t for name, t in layer.tensors.items() if name.startswith("weight.")]:
@@ -58,44 +59,59 @@ def stored_scheme(layer: Layer) -> Scheme | None:
         offset = state["nested_offset"]
         if type(offset) not in (int, float) or not 0 <= offset <= _FP32_MAX:
             raise tensor.error(f"has nested_offset {offset!r}, which is not a usable scale")
-    return four_bit_scheme(state["quant_type"], int(state["blocksize"]), nested=nested)
+    return TableCoding(four_bit_scheme(state["quant_type"], int(state["blocksize"]), nested=nested))
 
 
-def to_layer(layer: Layer, scheme: Scheme) -> dict[str, StoredTensor]:
-    tensors = dict(layer.tensors)
-    if taken := tensors.keys() & {*_STORED_NAMES, "weight_nested_offset"}:
-        raise tensors[min(taken)].error("is stray: bitsandbytes' format has no such tensor")
-    state = tensors.pop(f"{_STATE}{scheme.packing}")
-    for name, stored_name in _STORED_NAMES.items():
-        if stored_name in tensors:
-            tensors[name] = tensors.pop(stored_name)
-        elif scheme.nested or "nested" not in name:
-            raise state.error(f"needs a tensor {layer.names[-1]}.{stored_name}, which is missing")
-    if scheme.nested:
-        tensors["weight_nested_offset"] = replace(state, dtype="F32", shape=(1,), decode=_offset)
-    # With bnb_4bit_quant_storage, the same bytes pass for another dtype.
-    if (codes := tensors.get("weight")) and codes.dtype != "U8" and codes.dtype in DTYPES:
-        size = math.prod(codes.shape) * DTYPES[codes.dtype].itemsize
-        if codes.shape[1:] == (1,):
-            tensors["weight"] = replace(codes, dtype="U8", shape=(size, 1), decode=_as_bytes)
-    return tensors
+class TableCoding(Coding):
+    """Has no parts, as one JSON text stands for several of the layer's tensors."""
+
+    def to_layer(self, layer: Layer, wanted: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
+        scheme, tensors = self.scheme, dict(layer.tensors)
+        if taken := tensors.keys() & {*_STORED_NAMES, "weight_nested_offset"}:
+            raise tensors[min(taken)].error("is stray: bitsandbytes' format has no such tensor")
+        state = tensors.pop(f"{_STATE}{scheme.packing}")
+        for name, stored_name in _STORED_NAMES.items():
+            if stored_name in tensors:
+                tensors[name] = tensors.pop(stored_name)
+            elif scheme.nested or "nested" not in name:
+                raise state.error(
+                    f"needs a tensor {layer.names[-1]}.{stored_name}, which is missing"
+                )
+        if scheme.nested:
+            tensors["weight_nested_offset"] = replace(
+                state, dtype="F32", shape=(1,), decode=_offset
+            )
+        # With bnb_4bit_quant_storage, the same bytes pass for another dtype.
+        if (codes := tensors.get("weight")) and codes.dtype != "U8" and codes.dtype in DTYPES:
+            size = math.prod(codes.shape) * DTYPES[codes.dtype].itemsize
+            if codes.shape[1:] == (1,):
+                tensors["weight"] = replace(codes, dtype="U8", shape=(size, 1), decode=_as_bytes)
+        return tensors
+
+    def to_files(
+        self,
+        layer: QuantizedLinear,
+        tensors: Mapping[str, Tensor],
+        kept: Mapping[str, Tensor],
+        dtype: torch.dtype,
+    ) -> dict[str, Tensor]:
+        scheme, shape = layer.scheme, (layer.out_features, layer.in_features)
+        scales, table = tensors["weight_scale"], tensors["weight_table"]
+        state = QuantState(scales, shape, table, scheme.group_size, scheme.packing, dtype)
+        if scheme.nested:
+            state.offset = tensors["weight_nested_offset"]
+            state.state2 = QuantState(
+                tensors["weight_nested_scale"],
+                code=tensors["weight_nested_table"],
+                blocksize=NESTED_BLOCK_SIZE,
+                dtype=torch.float32,
+            )
+        stored = {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
+        return {"weight": tensors["weight"], **stored}
 
 
-def to_files(
-    layer: QuantizedLinear, tensors: Mapping[str, Tensor], dtype: torch.dtype
-) -> dict[str, Tensor]:
-    scheme, shape = layer.scheme, (layer.out_features, layer.in_features)
-    scales, table = tensors["weight_scale"], tensors["weight_table"]
-    state = QuantState(scales, shape, table, scheme.group_size, scheme.packing, dtype)
-    if scheme.nested:
-        state.offset = tensors["weight_nested_offset"]
-        state.state2 = QuantState(
-            tensors["weight_nested_scale"],
-            code=tensors["weight_nested_table"],
-            blocksize=NESTED_BLOCK_SIZE,
-            dtype=torch.float32,
-        )
-    return {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
+def coding(layer: Layer, scheme: Scheme) -> Coding:
+    return TableCoding(scheme)
 
 
 def _read_state(tensor: StoredTensor) -> dict[str, Any]:

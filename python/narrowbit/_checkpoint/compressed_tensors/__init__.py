@@ -2,6 +2,6 @@
 
 from narrowbit._checkpoint.compressed_tensors.reader import read
 from narrowbit._checkpoint.compressed_tensors.spelling import METHOD
-from narrowbit._checkpoint.compressed_tensors.writer import write
+from narrowbit._checkpoint.compressed_tensors.writer import coding, write
 
-__all__ = ["METHOD", "read", "write"]
+__all__ = ["METHOD", "coding", "read", "write"]

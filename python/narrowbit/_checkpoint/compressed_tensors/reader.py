@@ -4,61 +4,88 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from narrowbit._checkpoint.compressed_tensors import spelling
-from narrowbit._checkpoint.description import CheckpointError, Layer, SchemeLookup
-from narrowbit._nn.schemes import GROUP_SIZES, SCHEMES, Scheme, four_bit_scheme
+from narrowbit._checkpoint.coding import CHANNEL, TENSOR, Coding, Inputs, Weights, reading
+from narrowbit._checkpoint.coding.reading import (
+    Reading,
+    Unapplied,
+    read_block_size,
+    read_group_size,
+    read_object,
+    read_patterns,
+    require,
+)
+from narrowbit._checkpoint.coding.specs import Element, Span
+from narrowbit._checkpoint.compressed_tensors import spelling, tensors
+from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._nn.schemes import E2M1_SCHEMES
 
-_GROUP_KEYS = ("targets", "format", "weights", "input_activations")
+_GROUP_KEYS = ("targets", "format", "weights", "input_activations", "output_activations")
 _ELEMENT_KEYS = ("num_bits", "type", "symmetric")
 _LAYOUT_KEYS = ("strategy", "dynamic", "group_size", "block_structure")
 # These say how the scales were found or stored, which the tensors show anyway.
 _PRODUCER_KEYS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype", "actorder")
 
-# A group may be just a preset's name and its targets.
-_PRESETS = {
-    "W8A8": ("int", "channel", "token"),
-    "INT8": ("int", "channel", "token"),
-    "FP8": ("float", "tensor", "static"),
-    "FP8_DYNAMIC": ("float", "channel", "token"),
-    "FP8_BLOCK": ("float", "block", "group"),
+_ELEMENTS: dict[str, tuple[Element, ...]] = {
+    **dict.fromkeys(spelling.PLAIN_FORMATS, ("int8", "fp8", "int4")),
+    spelling.PACKED_FORMAT: ("int4", "int8"),
+    "mxfp4-pack-quantized": ("mxfp4",),
+    "nvfp4-pack-quantized": ("nvfp4",),
 }
-_PACKED_PRESETS = {
-    "W4A16": SCHEMES["int4"],
-    "W4A16_ASYM": four_bit_scheme("int4", 128, symmetric=False),
+_STRATEGIES = {"int4": ("channel", "group"), "mxfp4": ("group",), "nvfp4": ("tensor_group",)}
+
+# A group may be just a preset's name and its targets. These are its weights and inputs.
+_FP8 = {"type": "float"}
+_TOKEN, _GROUP = spelling.ACTIVATIONS["token"], spelling.ACTIVATIONS["group"]
+_PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
+    "W8A8": ({"strategy": "channel"}, _TOKEN),
+    "INT8": ({"strategy": "channel"}, _TOKEN),
+    "FP8": (_FP8, _FP8),
+    "FP8_DYNAMIC": (_FP8 | {"strategy": "channel"}, _FP8 | _TOKEN),
+    "FP8_BLOCK": (_FP8 | {"strategy": "block", "block_structure": [128, 128]}, _FP8 | _GROUP),
+    "W8A16": ({"group_size": 128}, None),
+    "W4A16": ({"num_bits": 4, "group_size": 128}, None),
+    "W4A16_ASYM": ({"num_bits": 4, "group_size": 128, "symmetric": False}, None),
 }
 
 
 @dataclass(frozen=True)
 class _Group:
-    scheme: Scheme
-    takes_conv1d: bool = False
+    weights: Weights
+    inputs: Inputs | None
+    packed: bool
+    reordered: bool
+    takes_conv1d: bool
 
 
-def read(block: dict[str, Any]) -> SchemeLookup:
+def read(block: dict[str, Any]) -> Reading:
     _refuse_extensions(block)
     groups = block.get("config_groups")
     if not isinstance(groups, dict) or not groups:
         raise CheckpointError(f"config_groups is {groups!r}, but must hold at least one group")
+    unapplied = [reading.KV_CACHE] if block.get("kv_cache_scheme") else []
     by_target: dict[str, _Group] = {}
     for name, entry in groups.items():
         try:
-            targets, group = _read_group(name, entry, block.get("format"))
+            entry = entry if isinstance(entry, dict) else _preset(name, entry)
+            group = _read_group(entry, block.get("format"), unapplied)
+            by_target |= dict.fromkeys(read_patterns("targets", entry.get("targets")), group)
         except CheckpointError as error:
             raise CheckpointError(f"group {name!r}: {error}") from None
-        by_target |= dict.fromkeys(targets, group)
     targeted = _Matcher(list(by_target))
-    ignored = _Matcher(_read_patterns("ignore", block.get("ignore") or []))
+    ignored = _Matcher(read_patterns("ignore", block.get("ignore") or []))
 
-    def scheme_of(layer: Layer) -> Scheme | None:
+    def coding_of(layer: Layer) -> Coding | None:
         target = targeted.best_match(layer)
         if target is None or ignored.best_match(layer) is not None:
             return None
-        if ordering := layer.tensors.get("weight_g_idx"):
-            raise ordering.error("orders the columns by g_idx, which is not supported")
         group = by_target[target]
-        return group.scheme if group.takes_conv1d or "Linear" in layer.classes else None
+        if not group.takes_conv1d and "Linear" not in layer.classes:
+            return None
+        return tensors.coding(
+            layer, group.weights, group.inputs, packed=group.packed, reordered=group.reordered
+        )
 
-    return scheme_of
+    return Reading(coding_of, tuple(unapplied))
 
 
 class _Matcher:
@@ -83,139 +110,90 @@ def _refuse_extensions(block: dict[str, Any]) -> None:
         # Zeros that are stored like any other weight need nothing from us.
         if key == "sparsity_config" and isinstance(value, dict) and value.get("format") == "dense":
             continue
-        if value and key.endswith(("_config", "_scheme")):
+        if value and key.endswith(("_config", "_scheme")) and key != "kv_cache_scheme":
             raise CheckpointError(f"{key} is not supported")
 
 
-def _read_patterns(key: str, patterns: object) -> list[str]:
-    if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
-        raise CheckpointError(f"{key} is {patterns!r}, but must be a list of names")
-    for pattern in patterns:
-        if pattern.startswith("re:"):
-            try:
-                re.compile(pattern[3:])
-            except re.error as error:
-                raise CheckpointError(f"{key} has a broken regex {pattern!r}: {error}") from None
-    return patterns
+def _preset(name: str, targets: object) -> dict[str, Any]:
+    require("preset", name.upper(), tuple(_PRESETS))
+    weights, inputs = _PRESETS[name.upper()]
+    return {"targets": targets, "weights": weights, "input_activations": inputs}
 
 
-def _read_group(name: str, entry: object, default_format: object) -> tuple[list[str], _Group]:
-    stored_as = (entry.get("format") if isinstance(entry, dict) else None) or default_format
-    _require("format", stored_as, (*spelling.PLAIN_FORMATS, spelling.PACKED_FORMAT))
-    is_packed = stored_as == spelling.PACKED_FORMAT
-    if not isinstance(entry, dict):
-        preset = name.upper()
-        _require(f"{stored_as} preset", preset, tuple(_PACKED_PRESETS if is_packed else _PRESETS))
-        scheme = _PACKED_PRESETS[preset] if is_packed else _scheme(*_PRESETS[preset])
-        return _read_patterns("targets", entry), _Group(scheme)
-
+def _read_group(
+    entry: dict[str, Any], default_format: object, unapplied: list[Unapplied]
+) -> _Group:
+    stored_as = entry.get("format") or default_format
+    require("format", stored_as, tuple(_ELEMENTS))
     _refuse_other_keys("", entry, _GROUP_KEYS)
-    weights = entry.get("weights")
-    mark = None
-    if isinstance(weights, dict):
-        weights = dict(weights)
-        mark = weights.pop(spelling.CONV1D_KEY, None)
-        if mark is not None:
-            _require(f"weights.{spelling.CONV1D_KEY}", mark, (spelling.CONV1D_MARK,))
-    read_scheme = _read_packed if is_packed else _read_plain
-    group = _Group(read_scheme(weights, entry.get("input_activations")), mark is not None)
-    return _read_patterns("targets", entry.get("targets")), group
+    arguments = dict(read_object("weights", entry.get("weights")))
+    if (mark := arguments.pop(spelling.CONV1D_KEY, None)) is not None:
+        require(f"weights.{spelling.CONV1D_KEY}", mark, (spelling.CONV1D_MARK,))
+    weights = _read_weights(arguments, str(stored_as))
+    inputs = None
+    if entry.get("input_activations") is not None:
+        inputs = _read_inputs(entry["input_activations"], weights, unapplied)
+    if entry.get("output_activations") is not None:
+        unapplied.append(reading.OUTPUTS)
+    # An `actorder` of "weight" or "static" leaves no trace in the tensors.
+    reordered = str(arguments.get("actorder")).lower() in ("group", "dynamic", "true")
+    return _Group(weights, inputs, stored_as == spelling.PACKED_FORMAT, reordered, mark is not None)
 
 
-def _read_plain(weights: object, inputs: object) -> Scheme:
-    element, granularity = _read_arguments("weights", weights, spelling.WEIGHTS)
-    activations = "float"
-    if inputs is not None:
-        input_element, activations = _read_arguments(
-            "input_activations", inputs, spelling.ACTIVATIONS
-        )
-        _require("input_activations.type", input_element, (element,))
-    return _scheme(element, granularity, activations)
+def _read_weights(arguments: dict[str, Any], stored_as: str) -> Weights:
+    kind, symmetric, layout = _read_arguments("weights", arguments)
+    elements = {spelling.ELEMENTS[element]: element for element in _ELEMENTS[stored_as]}
+    require(f"{stored_as} weights.type", kind[0], tuple(dict.fromkeys(t for t, _ in elements)))
+    require(f"{stored_as} weights.num_bits", kind[1], tuple(b for t, b in elements if t == kind[0]))
+    element = elements[kind]
+    if not symmetric and kind[0] == "float":
+        raise CheckpointError("asymmetric float weights (symmetric: false) are not supported")
+    require("weights.dynamic", layout.pop("dynamic"), (False,))
+    strategies = _STRATEGIES.get(element, ("tensor", "channel", "group", "block"))
+    require("weights.strategy", strategy := layout.pop("strategy"), strategies)
+    span: Span = TENSOR if strategy == "tensor" else CHANNEL
+    if element in E2M1_SCHEMES:
+        span = (1, E2M1_SCHEMES[element].group_size)
+        require(f"{element} weights.group_size", layout.pop("group_size", None), span[1:])
+    elif strategy == "group":
+        span = (1, read_group_size("weights.group_size", layout.pop("group_size", None)))
+    elif strategy == "block":
+        span = read_block_size("weights.block_structure", layout.pop("block_structure", None))
+    for key, value in layout.items():
+        raise CheckpointError(f"weights.{key} {value!r} is not supported with strategy {strategy}")
+    return Weights(element, span, symmetric)
 
 
-def _read_packed(weights: object, inputs: object) -> Scheme:
-    role = f"{spelling.PACKED_FORMAT} weights"
-    weights = _known_arguments(role, weights)
-    _require(f"{role}.num_bits", weights.get("num_bits", 8), (4,))
-    _require(f"{role}.type", str(weights.get("type", "int")).lower(), ("int",))
-    _require(f"{role}.symmetric", symmetric := weights.get("symmetric", True), (True, False))
-    if inputs is not None:
-        raise CheckpointError(f"input_activations with {role} are not supported")
-    if (order := weights.get("actorder")) and str(order).lower() not in ("weight", "static"):
-        raise CheckpointError(
-            f"{role}.actorder {order!r} orders the columns by g_idx, which is not supported"
-        )
-    layout = _layout(weights)
-    _require(f"{role}.strategy", layout.pop("strategy"), ("group",))
-    _require(f"{role}.group_size", size := layout.pop("group_size", None), GROUP_SIZES)
-    _require(f"{role}.dynamic", layout.pop("dynamic"), (False,))
-    _refuse_other_keys(f"{role}.", layout, ())
-    return four_bit_scheme("int4", int(size), symmetric=bool(symmetric))
+def _read_inputs(arguments: object, weights: Weights, unapplied: list[Unapplied]) -> Inputs | None:
+    kind, symmetric, layout = _read_arguments("input_activations", arguments)
+    element = next((name for name, own in spelling.ELEMENTS.items() if own == kind), "")
+    for activations, known in spelling.ACTIVATIONS.items():
+        if layout == known and weights.takes(inputs := Inputs(element, activations, symmetric)):
+            return inputs
+    what = f"{kind[1]}-bit {kind[0]} quantization of inputs per {layout['strategy']}"
+    unapplied.append(Unapplied(f"{what} to {weights.element} weights", reading.INPUTS))
+    return None
 
 
-def _read_arguments(
-    role: str, arguments: object, spellings: dict[str, dict[str, Any]]
-) -> tuple[str, str]:
-    """Returns the element type and the key of `spellings` that the arguments spell."""
-    arguments = _known_arguments(role, arguments)
-    _require(f"{role}.num_bits", arguments.get("num_bits", 8), (8,))
-    element = str(arguments.get("type", "int")).lower()
-    _require(f"{role}.type", element, tuple(spelling.TYPES.values()))
-    if arguments.get("symmetric", True) is not True:
-        raise CheckpointError(f"asymmetric {role} (symmetric: false) are not supported")
-    layout = _layout(arguments)
-    for key, known in spellings.items():
-        if layout == known:
-            return element, key
-    given = ", ".join(f"{key} {value!r}" for key, value in layout.items())
-    raise CheckpointError(f"{role} with {given} are not supported")
-
-
-def _known_arguments(role: str, arguments: object) -> dict[str, Any]:
-    if not isinstance(arguments, dict):
-        raise CheckpointError(f"{role} is {arguments!r}, but must be an object")
+def _read_arguments(role: str, given: object) -> tuple[tuple[str, Any], bool, dict[str, Any]]:
+    """The type and bits, the symmetry, and what shares a scale, with the defaults filled in."""
+    arguments = read_object(role, given)
     _refuse_other_keys(f"{role}.", arguments, _ELEMENT_KEYS + _LAYOUT_KEYS + _PRODUCER_KEYS)
-    return arguments
-
-
-def _layout(arguments: dict[str, Any]) -> dict[str, Any]:
-    """What shares a scale, with the format's defaults filled in."""
+    require(f"{role}.symmetric", symmetric := arguments.get("symmetric", True), (True, False))
     layout = {key: arguments[key] for key in _LAYOUT_KEYS if arguments.get(key) is not None}
     layout.setdefault("dynamic", False)
     if layout.get("group_size") == -1:
         del layout["group_size"]
-        layout.setdefault("strategy", "channel")
+        if layout.get("strategy", "group") == "group":
+            layout["strategy"] = "channel"
     layout.setdefault("strategy", "group" if "group_size" in layout else "tensor")
-    if layout.get("block_structure") == "128x128":
-        layout["block_structure"] = [128, 128]
-    return layout
-
-
-def _scheme(element: str, granularity: Any, activations: Any) -> Scheme:
-    dtype = next(dtype for dtype, name in spelling.TYPES.items() if name == element)
-    # Per-tensor weights have no scheme name of their own, but run wherever per-channel ones do.
-    named_granularity = "channel" if granularity == "tensor" else granularity
-    for named in SCHEMES.values():
-        if (named.dtype, named.granularity, named.activations) == (
-            dtype,
-            named_granularity,
-            activations,
-        ):
-            if granularity == named.granularity:
-                return named
-            return Scheme(f"{named.name} (per tensor)", dtype, granularity, activations)
-    raise CheckpointError(
-        f"{element} weights per {granularity} with {activations} activations are not supported"
-    )
+    if sizes := re.fullmatch(r"(\d{1,9})x(\d{1,9})", str(layout.get("block_structure"))):
+        layout["block_structure"] = [int(size) for size in sizes.groups()]
+    kind = str(arguments.get("type", "int")).lower(), arguments.get("num_bits", 8)
+    return kind, bool(symmetric), layout
 
 
 def _refuse_other_keys(prefix: str, entry: dict[str, Any], known: tuple[str, ...]) -> None:
     for key, value in entry.items():
         if key not in known and value is not None:
             raise CheckpointError(f"{prefix}{key} is not supported")
-
-
-def _require(key: str, value: object, supported: tuple[object, ...]) -> None:
-    if value not in supported:
-        choices = ", ".join(map(str, supported))
-        raise CheckpointError(f"{key} {value!r} is not supported; narrowbit reads {choices}")

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-import torch
+from narrowbit._checkpoint.coding.specs import Element
+from narrowbit._nn.schemes import Activations
 
 METHOD = "compressed-tensors"
 
@@ -10,17 +11,19 @@ METHOD = "compressed-tensors"
 PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 PACKED_FORMAT = "pack-quantized"
 
-TYPES = {torch.int8: "int", torch.float8_e4m3fn: "float"}
-
-WEIGHTS: dict[str, dict[str, Any]] = {
-    "tensor": {"strategy": "tensor", "dynamic": False},
-    "channel": {"strategy": "channel", "dynamic": False},
-    "block": {"strategy": "block", "dynamic": False, "block_structure": [128, 128]},
+# The `type` and `num_bits` of each.
+ELEMENTS: dict[Element, tuple[str, int]] = {
+    "int8": ("int", 8),
+    "fp8": ("float", 8),
+    "int4": ("int", 4),
+    "mxfp4": ("float", 4),
+    "nvfp4": ("float", 4),
 }
 
-ACTIVATIONS: dict[str, dict[str, Any]] = {
+ACTIVATIONS: dict[Activations, dict[str, Any]] = {
     "token": {"strategy": "token", "dynamic": True},
     "static": {"strategy": "tensor", "dynamic": False},
+    "tensor": {"strategy": "tensor", "dynamic": True},
     "group": {"strategy": "group", "dynamic": True, "group_size": 128},
 }
 

@@ -1,10 +1,11 @@
-"""Writes the `quantization_config` block."""
+"""Writes the `quantization_config` block, and says how each layer is stored under it."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from narrowbit._checkpoint.compressed_tensors import spelling
+from narrowbit._checkpoint.coding import Coding, Weights, specs_of
+from narrowbit._checkpoint.compressed_tensors import spelling, tensors
 from narrowbit._checkpoint.description import Layer, Layout
 from narrowbit._nn.schemes import Scheme
 
@@ -31,24 +32,41 @@ def write(layout: Layout) -> dict[str, Any]:
     }
 
 
+def coding(layer: Layer, scheme: Scheme) -> Coding:
+    weights, inputs = specs_of(scheme)
+    packed = _stored_as(weights) == spelling.PACKED_FORMAT
+    return tensors.coding(layer, weights, inputs, packed=packed, reordered=scheme.reordered)
+
+
+def _stored_as(weights: Weights) -> str:
+    if weights.element == "int4":
+        return spelling.PACKED_FORMAT
+    return f"{spelling.ELEMENTS[weights.element][0]}-quantized"
+
+
 def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, Any]:
-    element: dict[str, Any]
-    if scheme.packing is None:
-        element = {"num_bits": 8, "type": spelling.TYPES[scheme.dtype], "symmetric": True}
-        weights = element | spelling.WEIGHTS[scheme.granularity]
-        stored_as = f"{element['type']}-quantized"
-    else:
-        element = {"num_bits": 4, "type": "int", "symmetric": scheme.symmetric}
-        weights = element | {"strategy": "group", "dynamic": False, "group_size": scheme.group_size}
-        stored_as = spelling.PACKED_FORMAT
+    weights, inputs = specs_of(scheme)
+    kind, bits = spelling.ELEMENTS[weights.element]
+    element = {"num_bits": bits, "type": kind}
+    arguments = element | {
+        "symmetric": weights.symmetric,
+        "strategy": scheme.granularity,
+        "dynamic": False,
+    }
+    if scheme.granularity == "group":
+        arguments["group_size"] = scheme.group_size
+    elif scheme.granularity == "block":
+        arguments["block_structure"] = list(weights.span)
+    if scheme.reordered:
+        arguments["actorder"] = "group"
     if has_conv1d:
-        weights[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
-    activations = spelling.ACTIVATIONS.get(scheme.activations)
+        arguments[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
     return {
         "targets": targets,
-        "format": stored_as,
-        "weights": weights,
-        "input_activations": activations and element | activations,
+        "format": _stored_as(weights),
+        "weights": arguments,
+        "input_activations": inputs
+        and element | {"symmetric": inputs.symmetric} | spelling.ACTIVATIONS[inputs.activations],
         "output_activations": None,
     }
 

@@ -36,6 +36,10 @@ class Storage(ABC):
     @abstractmethod
     def linear(self, input: Tensor, tensors: Tensors) -> Tensor: ...
 
+    def derived(self, codes: Tensor) -> dict[str, Tensor]:
+        """The tensors that follow from the codes, and that no checkpoint holds."""
+        return {}
+
     def constants(self, device: Any) -> dict[str, Tensor]:
         """The tensors that only say what the codes mean. No kernel reads them."""
         return {}
@@ -51,3 +55,8 @@ class Storage(ABC):
             return None
         index = int(differs.nonzero()[0])
         return f"has {given[index].item():g} at index {index}, but needs {needed[index].item():g}"
+
+    def _cannot_quantize(self) -> ValueError:
+        return ValueError(
+            f"narrowbit runs scheme {self.scheme.name}, but cannot quantize a weight to it"
+        )

@@ -34,20 +34,30 @@ class Int4Storage(FourBitStorage):
             "weight_zero_point": (
                 None if self.scheme.symmetric else words(ceil_div(rows, _CODES_PER_WORD), groups)
             ),
+            "input_order": self._natural_order(device),
             **self.constants(device),
         }
 
     def quantize(self, weight: Tensor, dtype: torch.dtype) -> Tensors:
         if not self.scheme.symmetric:
-            raise ValueError(
-                f"narrowbit runs scheme {self.scheme.name}, but cannot quantize a weight to it"
-            )
+            raise self._cannot_quantize()
         packed = quantize_4bit(weight, "int4", block_size=self.scheme.group_size, scale_dtype=dtype)
         return {
             "weight_packed": packed.codes,
             "weight_scale": packed.scales,
+            "input_order": self._natural_order(weight.device),
             **self.constants(weight.device),
         }
+
+    def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        weight = super().dequantize(tensors, dtype)
+        return weight[:, tensors["input_order"].argsort()] if self.scheme.reordered else weight
+
+    def linear(self, input: Tensor, tensors: Tensors) -> Tensor:
+        # An input of another width is left for the operation to refuse.
+        if self.scheme.reordered and input.shape[-1:] == self.shape[1:]:
+            input = input.index_select(-1, tensors["input_order"])
+        return super().linear(input, tensors)
 
     def weight(self, tensors: Tensors) -> FourBitTensor:
         return FourBitTensor(
@@ -58,3 +68,9 @@ class Int4Storage(FourBitStorage):
             self.scheme.group_size,
             tensors["weight_zero_point"],
         )
+
+    def _natural_order(self, device: Any) -> Tensor | None:
+        """Column i of the codes meets column `input_order[i]` of the input."""
+        if not self.scheme.reordered:
+            return None
+        return torch.arange(self.shape[1], dtype=torch.int32, device=device)

@@ -1,0 +1,69 @@
+"""Quantizes a float checkpoint while transformers reads it."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from narrowbit._checkpoint import names
+from narrowbit._checkpoint.configs import NarrowbitConfig
+from narrowbit._checkpoint.conversions import Conversions
+from narrowbit._checkpoint.files import FLOATS, StoredTensor, read_headers
+from narrowbit._checkpoint.placeholders import is_tied, put_placeholder
+from narrowbit._checkpoint.validation import check_complete, check_float_tensors
+from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._nn.float_layers import is_finite
+from narrowbit._quantize.report import abridged, by_reason
+from narrowbit._quantize.selection import EXPECTED_REASONS, TIED, select_layers
+
+_log = logging.getLogger("narrowbit")
+
+
+def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str]) -> Conversions:
+    """Gives an empty model its quantized layers, and returns the rules that fill them."""
+    stored, scheme = read_headers(files), get_scheme(config.scheme)
+    check_float_tensors(stored.values())
+    placement, wanted = names.place(model, stored), model.state_dict()
+    check_complete(model, placement, files)
+    for key, tensor in placement.direct.items():
+        tensor.check_header(FLOATS if wanted[key].is_floating_point() else None, wanted[key].shape)
+
+    selection = select_layers(model, scheme, config.skip, is_loaded=False)
+    conversions, reasons = Conversions(placement.renamed), selection.kept_float
+    for path, layer in selection.layers.items():
+        source = placement.direct.get(f"{path}.weight")
+        if is_tied(model, path) or len(selection.aliases[path]) > 1:
+            reasons[path] = TIED
+        elif source is None:
+            reasons[path] = "its weight is not stored as one tensor of its own"
+        else:
+            is_transposed = not isinstance(layer, torch.nn.Linear)
+            maker = partial(_quantized, source, is_transposed, layer.weight.dtype, scheme)
+            put_placeholder(model, path, scheme)
+            conversions.make([source], f"{path}.weight_scale", maker)
+
+    lines = {why: f"{abridged(paths)} ({why})" for why, paths in by_reason(reasons).items()}
+    if selection.layers.keys() <= reasons.keys():
+        raise ValueError(
+            f"NarrowbitConfig: {type(model).__name__} needs a layer to quantize, "
+            f"but all of them stay float: {'; '.join(lines.values())}"
+        )
+    for why, line in lines.items():
+        _log.log(
+            logging.INFO if why in EXPECTED_REASONS else logging.WARNING, "Kept float: %s", line
+        )
+    return conversions
+
+
+def _quantized(
+    source: StoredTensor, is_transposed: bool, dtype: Any, scheme: Scheme, device: Any
+) -> dict[str, Tensor]:
+    weight = source.read(device).to(dtype)
+    if not is_finite(weight):
+        raise source.error(f"holds NaN or infinity in {dtype}")
+    weight = weight.T.contiguous() if is_transposed else weight
+    return dict(QuantizedLinear._from_tensors(weight, None, scheme, None).state_dict())
