@@ -15,6 +15,7 @@ from narrowbit._attention.models import CHOICES as ATTENTION_CHOICES
 from narrowbit._calibration import text_windows
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.folder import check_destination
+from narrowbit._checkpoint.formats import WRITERS
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._cli import models
 from narrowbit._cli.terminal import progress_display
@@ -53,12 +54,18 @@ def convert(
     calibration: str | None,
     skip: list[str] | None,
     attention: str | None,
+    format: str | None,
     force: bool,
     device_name: str | None,
 ) -> Conversion:
     scheme = _checked_scheme(scheme_name, calibration)
     if attention is not None and attention not in ATTENTION_CHOICES:
         raise ValueError(f"--attention is {attention!r}, but must be int8")
+    holding = [name for name, writer in WRITERS.items() if writer.holds(scheme)]
+    if format is not None and format not in holding:
+        raise ValueError(
+            f"--format is {format!r}, but must be {' or '.join(holding)} for {scheme_name}"
+        )
     device = models.choose_device(device_name)
     text = _calibration_text(calibration)
     source = Source(model_name)
@@ -89,7 +96,7 @@ def convert(
             )
             progress("Saving", 0, 0)
             add_files = functools.partial(_add_preprocessing, source, tokenizer)
-            save_with(model, target, add_files, force=force)
+            save_with(model, target, add_files, format=format, force=force)
     return Conversion(
         report, target, calibration, _weight_bytes(source), _weight_bytes(Source(target))
     )

@@ -38,6 +38,14 @@ def quantize(
         str | None,
         typer.Option(metavar="int8", help="Use 8-bit attention wherever that is faster."),
     ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="F",
+            help="compressed-tensors, bitsandbytes or quark.",
+            show_default="bitsandbytes for nf4 and fp4, otherwise compressed-tensors",
+        ),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace a checkpoint that is already in DIR.")
     ] = False,
@@ -47,7 +55,7 @@ def quantize(
     """Quantize a model and save it with its tokenizer."""
     from narrowbit._cli.conversion import convert
 
-    result = convert(model, scheme, output, calibration, skip, attention, force, device)
+    result = convert(model, scheme, output, calibration, skip, attention, format, force, device)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
         return

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 import narrowbit
-from checkpoint.support import contents, output, schemes
+from checkpoint.support import block, contents, output, schemes
 from narrowbit._cli import models as model_loading
 from narrowbit._nn import SCHEMES
 from tiny_models import relative_error, tiny_model, tiny_tokenizer
@@ -42,6 +42,14 @@ def test_four_bits_are_saved_and_generate(quantize, run, scheme, device, tmp_pat
     outcome = run("generate", tmp_path / "out", "Hello", "--max-new-tokens", 3, "--device", device)
     assert outcome.status == 0
     assert "tokens/s" in outcome.err
+
+
+def test_format(quantize, run, tmp_path):
+    assert "must be bitsandbytes for nf4" in quantize("chat", "nf4", "--format", "quark").refusal()
+    assert "or quark for fp8" in quantize("chat", "fp8", "--format", "gguf").refusal()
+    assert quantize("chat", "int8-static", "--format", "quark").status == 0
+    assert block(tmp_path / "out")["quant_method"] == "quark"
+    assert run("generate", tmp_path / "out", "Hello", "--max-new-tokens", 3).status == 0
 
 
 def test_int8_calibrates_itself_and_keeps_the_dtype(quantize, tmp_path):
