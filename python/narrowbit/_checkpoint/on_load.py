@@ -16,7 +16,7 @@ from narrowbit._checkpoint.files import FLOATS, StoredTensor, read_headers
 from narrowbit._checkpoint.placeholders import is_tied, put_placeholder
 from narrowbit._checkpoint.validation import check_complete, check_float_tensors
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
-from narrowbit._nn.float_layers import is_finite
+from narrowbit._nn.float_layers import is_finite, weight_of
 from narrowbit._quantize.report import abridged, by_reason
 from narrowbit._quantize.selection import EXPECTED_REASONS, TIED, select_layers
 
@@ -41,8 +41,7 @@ def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str
         elif source is None:
             reasons[path] = "its weight is not stored as one tensor of its own"
         else:
-            is_transposed = not isinstance(layer, torch.nn.Linear)
-            maker = partial(_quantized, source, is_transposed, layer.weight.dtype, scheme)
+            maker = partial(read_quantized, source, layer, scheme)
             put_placeholder(model, path, scheme)
             conversions.make([source], f"{path}.weight_scale", maker)
 
@@ -59,11 +58,13 @@ def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str
     return conversions
 
 
-def _quantized(
-    source: StoredTensor, is_transposed: bool, dtype: Any, scheme: Scheme, device: Any
+def read_quantized(
+    source: StoredTensor, layer: torch.nn.Module, scheme: Scheme, device: Any
 ) -> dict[str, Tensor]:
+    """`layer` is the empty float layer whose weight `source` is."""
+    dtype = weight_of(layer).dtype
     weight = source.read(device).to(dtype)
     if not is_finite(weight):
         raise source.error(f"holds NaN or infinity in {dtype}")
-    weight = weight.T.contiguous() if is_transposed else weight
+    weight = weight if isinstance(layer, torch.nn.Linear) else weight.T.contiguous()
     return dict(QuantizedLinear._from_tensors(weight, None, scheme, None).state_dict())

@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,8 +45,12 @@ def save_with(
     *,
     format: str | None = None,
     force: bool = False,
+    write_model: Callable[[Path], None] | None = None,
 ) -> None:
-    """`save`, with more files (a tokenizer's, say) added before the folder appears."""
+    """`save`, with more files (a tokenizer's, say) added before the folder appears.
+
+    `write_model` writes the config and the tensors of a model that does not hold them.
+    """
     model = _saveable(model)
     origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
     block_of(model, format, origin)  # refuse before anything is written
@@ -55,9 +60,12 @@ def save_with(
             warnings.warn(f"vLLM will refuse this checkpoint: it needs {needed}", stacklevel=3)
         add_files(staged)
         try:
-            _write_model(model, staged)
+            (write_model or partial(_write_model, model))(staged)
         except SafetensorError as error:
             raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
+        if model.can_generate():
+            file = staged / "generation_config.json"
+            model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
         # safetensors makes its files private, which hides them from a server run by another user.
         for shard in staged.glob("*.safetensors"):
             shutil.copymode(staged / "config.json", shard)
@@ -74,7 +82,6 @@ def _write_model(model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
     finally:
         model.generation_config = own
-    own.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def _saveable(model: object) -> PreTrainedModel:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import typer
@@ -63,6 +63,20 @@ def _fail(cause: str) -> int:
     return _BAD_INPUT
 
 
+def _each_warning_once() -> Callable[[logging.LogRecord], bool]:
+    """A command may load a model twice, at first without its weights."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        is_repeated = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not is_repeated
+
+    return is_new
+
+
 @contextlib.contextmanager
 def _logging_from_environment() -> Iterator[None]:
     level = os.environ.get("NARROWBIT_LOG") or "warning"
@@ -70,6 +84,7 @@ def _logging_from_environment() -> Iterator[None]:
         raise ValueError(f"NARROWBIT_LOG is {level!r}, but must be one of {', '.join(_LOG_LEVELS)}")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("narrowbit: %(message)s"))
+    handler.addFilter(_each_warning_once())
     previous = _log.level
     _log.addHandler(handler)
     _log.setLevel(level.upper())

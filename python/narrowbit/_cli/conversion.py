@@ -1,14 +1,15 @@
 """The work of `narrowbit quantize`. Whatever can be checked is, before the weights are read."""
 
 import contextlib
-import functools
 import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from narrowbit._attention.models import CHOICES as ATTENTION_CHOICES
@@ -17,8 +18,9 @@ from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.folder import check_destination
 from narrowbit._checkpoint.formats import WRITERS
 from narrowbit._checkpoint.saving import save_with
+from narrowbit._checkpoint.streaming import Stream
 from narrowbit._cli import models
-from narrowbit._cli.terminal import progress_display
+from narrowbit._cli.terminal import note, progress_display
 from narrowbit._cli.text_file import read_text
 from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._quantize import Report, quantize_with_report
@@ -33,6 +35,7 @@ class Conversion:
     report: Report
     output: Path
     calibration: str
+    streamed: bool
     source_bytes: int
     saved_bytes: int
 
@@ -41,6 +44,7 @@ class Conversion:
             "version": _JSON_VERSION,
             "output": str(self.output),
             "calibration": self.calibration,
+            "streamed": self.streamed,
             "source_bytes": self.source_bytes,
             "saved_bytes": self.saved_bytes,
             **self.report.to_dict(),
@@ -77,8 +81,11 @@ def convert(
         tokenizer = models.load_tokenizer(source)
         if text is not None and tokenizer is None:
             raise ValueError(f"{model_name} has no tokenizer, which --calibration FILE needs")
-        model = models.load_model(source, device)
+        model = models.load_model(source, torch.device("meta"))
         calibration = calibration or _default_calibration(model, scheme)
+        stream = _stream(model, source) if calibration == "none" else None
+        if stream is None:
+            model = models.load_model(source, device)
         inputs: Any = "self" if calibration == "self" else None
         if text is not None:
             inputs = text_windows(tokenizer, text, model=model)
@@ -92,14 +99,27 @@ def convert(
                 skip=skip,
                 attention=attention,
                 tokenizer=tokenizer,
-                progress=progress,
+                progress=None if stream else progress,
+                is_loaded=stream is None,
             )
-            progress("Saving", 0, 0)
-            add_files = functools.partial(_add_preprocessing, source, tokenizer)
-            save_with(model, target, add_files, format=format, force=force)
-    return Conversion(
-        report, target, calibration, _weight_bytes(source), _weight_bytes(Source(target))
-    )
+            write_model = None
+            if stream is None:
+                progress("Saving", 0, 0)
+            else:
+                bar = partial(progress, "Quantizing")
+                write_model = partial(stream.write, format=format, device=device, progress=bar)
+            add_files = partial(_add_preprocessing, source, tokenizer)
+            save_with(model, target, add_files, format=format, force=force, write_model=write_model)
+    sizes = _weight_bytes(source), _weight_bytes(Source(target))
+    return Conversion(report, target, calibration, stream is not None, *sizes)
+
+
+def _stream(empty: PreTrainedModel, source: Source) -> Stream | None:
+    stream = Stream(empty, source.weight_files())
+    if obstacle := stream.obstacle():
+        note(f"Loading the whole float model, as it cannot be streamed: {obstacle}")
+        return None
+    return stream
 
 
 def _checked_scheme(name: str, calibration: str | None) -> Scheme:

@@ -70,8 +70,11 @@ def _without_bar(factory: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 def load_model(source: Source, device: torch.device) -> PreTrainedModel:
+    """On the meta device, the model gets its names and dtypes, and no weight is read."""
+    # Newer releases look for hub kernels by default, and fail on that device.
+    options = {"use_kernels": False} if device.type == "meta" else {}
     try:
-        return load(source.name, device_map={"": device})
+        return load(source.name, device_map={"": device}, **options)
     except torch.OutOfMemoryError:
         raise ValueError(f"{source.name} does not fit on {device}; try --device cpu") from None
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError) as error:

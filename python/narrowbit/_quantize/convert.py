@@ -53,16 +53,18 @@ def quantize_with_report(
     attention: str | None = None,
     tokenizer: Any = None,
     progress: Progress | None = None,
+    is_loaded: bool = True,
 ) -> Report:
     """Does the work of `quantize`. With a `tokenizer`, calibration inputs may be strings.
 
-    `progress(stage, done, total)` gets a total of 0 while the total is unknown.
+    `progress(stage, done, total)` gets a total of 0 while the total is unknown. Unless it
+    `is_loaded`, the model is on the meta device, and gets layers that hold no data either.
     """
     scheme = get_scheme(scheme)
     _check_arguments(model, scheme, calibration)
     if attention is not None:
         attention_models.check_choice("quantize", model, attention)
-    selection = select_layers(model, scheme, skip)
+    selection = select_layers(model, scheme, skip, is_loaded=is_loaded)
     if not selection.layers:
         raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
     progress = progress or (lambda stage, done, total: None)

@@ -1,0 +1,111 @@
+"""Reads, quantizes and hands on each layer in turn."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from narrowbit._checkpoint import names, on_load
+from narrowbit._checkpoint.description import Layer
+from narrowbit._checkpoint.files import read_headers
+from narrowbit._checkpoint.formats import Writer, choose_writer
+from narrowbit._checkpoint.layout import describe
+from narrowbit._checkpoint.streaming.shards import write_shards
+from narrowbit._checkpoint.streaming.sources import find_sources
+from narrowbit._nn import QuantizedLinear
+from narrowbit._nn.float_layers import is_float_linear
+from narrowbit.ops._arguments import dtype_name
+
+_MAX_SHARD_BYTES = 10**9
+
+
+class Stream:
+    """Takes a float model that `load` has put on the meta device, and the files that it came from.
+
+    Quantize and save the model as any other, with `write` as the way to write it. So the layers,
+    names, dtypes and config are chosen by the same code as for a model in memory.
+    """
+
+    def __init__(self, model: PreTrainedModel, files: list[Path]) -> None:
+        self._model = model
+        self._placement = names.place(model, read_headers(files))
+        self._sources = find_sources(model, self._placement)
+        self._float_layers = {p: m for p, m in model.named_modules() if is_float_linear(m)}
+        # Half, which leaves the rest of one source shard's worth for the layer in hand.
+        half = max(file.stat().st_size for file in files) // 2
+        self._shard_bytes = min(half, _MAX_SHARD_BYTES) if len(files) > 1 else _MAX_SHARD_BYTES
+
+    def obstacle(self) -> str | None:
+        """Why the result would not be that of quantizing the model in memory."""
+        if experts := describe(self._model).float_experts:
+            return f"{experts[0].names[0]} holds its experts in one 3-D tensor"
+        if reshaped := self._placement.reshaped:
+            return f"transformers stacks or splits tensor {reshaped[0].name} while loading"
+        if missing := self._saved_state().keys() - self._sources.keys():
+            return f"transformers makes tensor {min(missing)} while loading"
+        parts = ("weight", "weight_scale")
+        keys = (f"{path}.{part}" for path in self._float_layers for part in parts)
+        if names.saved_paths(self._model, keys) is None:
+            return "transformers would rename a layer's weight, but not its scales"
+        return None
+
+    def write(
+        self,
+        folder: Path,
+        *,
+        format: str | None,
+        device: torch.device,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        """Writes the config and the tensors. `progress(done, total)` counts weights."""
+        model = self._model
+        write_shards(folder, self._tensors(format, device, progress), self._shard_bytes)
+        model.config.dtype = dtype_name(model.dtype)
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+
+    def _saved_state(self) -> dict[str, Tensor]:
+        state = self._model.state_dict()
+        for key in self._model._keys_to_ignore_on_save or ():
+            state.pop(key, None)
+        return remove_tied_weights_from_state_dict(state, self._model)
+
+    def _tensors(
+        self, format: str | None, device: torch.device, progress: Callable[[int, int], None]
+    ) -> Iterator[tuple[str, Tensor]]:
+        layout = describe(self._model)
+        writer = choose_writer(layout.quantized.values(), format)
+        layers = {f"{layer.names[0]}.weight": layer for layer in layout.quantized}
+        floats = {
+            key: empty.dtype
+            for key, empty in self._saved_state().items()
+            if key.endswith(".bias") or f"{names.layer_path(key)}.weight" not in layers
+        }
+        sizes = {key: math.prod(self._sources[key].shape) for key in (*layers, *floats)}
+        done, total = 0, sum(sizes.values())
+        for key in sorted(sizes, key=dot_natural_key):
+            progress(done, total)
+            yield from revert_weight_conversion(
+                self._model,
+                self._quantized(layers[key], writer, layout.dtype, device)
+                if key in layers
+                else {key: self._sources[key].read().to(floats[key])},
+            ).items()
+            done += sizes[key]
+        progress(done, total)
+
+    def _quantized(
+        self, layer: Layer, writer: Writer, dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Tensor]:
+        path = layer.names[0]
+        empty = cast(QuantizedLinear, self._model.get_submodule(path))
+        source = self._sources[f"{path}.weight"]
+        tensors = on_load.read_quantized(source, self._float_layers[path], empty.scheme, device)
+        stored = writer.coding(layer, empty.scheme).to_files(empty, tensors, {}, dtype)
+        return {f"{path}.{name}": tensor for name, tensor in stored.items()}
