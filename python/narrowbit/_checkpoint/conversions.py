@@ -88,6 +88,11 @@ def for_checkpoint(model: PreTrainedModel, contents: Contents) -> Conversions:
     return conversions
 
 
+def read_layer(empty: QuantizedLinear, own: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    """The whole state of a layer, on the CPU. What needs no decoding is only mapped."""
+    return _decoded(empty, empty.state_dict(), own, list(own), "cpu")
+
+
 def _decoded(
     empty: QuantizedLinear,
     wanted: Mapping[str, Tensor],

@@ -32,9 +32,6 @@ _REFUSED_OPTIONS = {
     "gguf_file": "narrowbit reads only safetensors",
     "state_dict": "narrowbit reads only safetensors",
     "output_loading_info": "a missing tensor is an error",
-    "tp_plan": "tensor parallelism is not supported",
-    "tp_size": "tensor parallelism is not supported",
-    "distributed_config": "tensor parallelism is not supported",
 }
 
 

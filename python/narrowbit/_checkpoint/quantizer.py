@@ -12,7 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from narrowbit._attention.models import record_choice
-from narrowbit._checkpoint import conversions, guards, on_load, quark, writing
+from narrowbit._checkpoint import conversions, guards, on_load, parallel, quark, writing
 from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig, stored_block
 from narrowbit._checkpoint.contents import survey
 from narrowbit._checkpoint.description import CheckpointError
@@ -59,6 +59,7 @@ class Quantizer(HfQuantizer):
         self, model: PreTrainedModel
     ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """Runs before `save_pretrained` writes the config, so that never describes stale layers."""
+        parallel.check_whole(model)
         block, state = writing.files_of(model, self.format, self.origin)
         _set_block(model, block)
         return state, {}
@@ -80,6 +81,11 @@ class Quantizer(HfQuantizer):
         self._folder = Path(files[0]).parent
         with torch.device("cpu"):  # transformers has made "meta" the default
             if isinstance(config, NarrowbitConfig):
+                if parallel.is_requested(model):
+                    raise ValueError(
+                        "NarrowbitConfig does not support tensor parallelism; "
+                        "run `narrowbit quantize`, and load its result"
+                    )
                 self._conversions = on_load.prepare(model, config, files)
             else:
                 self._conversions = self._prepare(model, stored_block(config), files)
@@ -99,6 +105,8 @@ class Quantizer(HfQuantizer):
                 "so results will differ from the producer's",
                 stacklevel=1,
             )
+        if parallel.is_requested(model):
+            return parallel.hold_back(model, contents)
         return conversions.for_checkpoint(model, contents)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
@@ -124,6 +132,7 @@ class Quantizer(HfQuantizer):
                 tensor.requires_grad_(False)
         for layer in layers.values():
             restore_shapes(layer)
+        parallel.shard_layers(model)
         del self._conversions
         mark_quantized(model)
 
@@ -173,5 +182,3 @@ def _check_source(model: PreTrainedModel, files: list[str] | None) -> None:
     if not files or not files[0].endswith(".safetensors"):
         source = files[0] if files else "`state_dict`"
         raise CheckpointError(f"{source} is not supported; narrowbit reads only safetensors")
-    if getattr(model.config, "distributed_config", None) is not None:
-        raise ValueError("narrowbit does not support tensor parallelism")

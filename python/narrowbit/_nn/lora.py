@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from narrowbit._nn.float_layers import is_finite
 from narrowbit._nn.linear import QuantizedLinear
+from narrowbit._nn.sharded import ShardedLinear
 
 # The others read the float weight, and most rewrite it.
 _INITIALIZATIONS = (True, False, "gaussian")
@@ -35,6 +36,8 @@ class QuantizedLoraLinear(lora.Linear):
     def update_layer(
         self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **options: Any
     ) -> None:
+        if isinstance(self.get_base_layer(), ShardedLinear):
+            raise ValueError("LoRA is not supported on a layer that is sharded over processes")
         if config.init_lora_weights not in _INITIALIZATIONS:
             raise ValueError(
                 f"init_lora_weights={config.init_lora_weights!r} is not supported on a "

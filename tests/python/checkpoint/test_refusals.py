@@ -218,9 +218,7 @@ def test_load_refuses(architecture, path, value, cause, tmp_path):
         narrowbit.load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "options", [{"use_safetensors": False}, {"state_dict": {}}, {"tp_plan": "auto"}]
-)
+@pytest.mark.parametrize("options", [{"use_safetensors": False}, {"state_dict": {}}])
 def test_load_refuses_option(options, tmp_path):
     with pytest.raises(ValueError, match=f"load does not take {next(iter(options))}="):
         narrowbit.load(tmp_path, **options)
