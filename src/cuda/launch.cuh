@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <stdexcept>
 
 #include "cuda/backend.hpp"
 #include "cuda/device.hpp"
@@ -81,6 +82,12 @@ void launch(const LaunchShape& shape, Queue queue, const Arguments&... arguments
                                   attributes,
                                   count};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a kernel");
+}
+
+// For a kernel that needs a block for each item.
+inline unsigned checked_grid(std::int64_t items) {
+  if (items > kMaxGrid) throw std::invalid_argument("the tensors have more than 2^31 tiles");
+  return items;
 }
 
 // Enough blocks to fill the GPU, for a kernel that strides over `items`.

@@ -1,5 +1,6 @@
 # Kernel choice is plain C++, so every build has it and can test it.
 target_sources(narrowbit PRIVATE
+  src/cuda/attention/plan.cpp
   src/cuda/matmul/four_bit_choice.cpp
   src/cuda/matmul/plan.cpp
   src/cuda/matmul/tile_choice.cpp
@@ -11,9 +12,14 @@ if(NOT NARROWBIT_HAS_CUDA)
 endif()
 
 set(portable_kernels
+  src/cuda/attention/prepare.cu
+  src/cuda/attention/sm80.cu
+  src/cuda/attention/survey.cu
   src/cuda/four_bit/dequantize.cu
   src/cuda/four_bit/nesting.cu
   src/cuda/four_bit/quantize.cu
+  src/cuda/heads/channels.cu
+  src/cuda/heads/token_groups.cu
   src/cuda/matmul/four_bit_general.cu
   src/cuda/matmul/four_bit_sliced.cu
   src/cuda/matmul/sm80.cu
@@ -21,10 +27,12 @@ set(portable_kernels
   src/cuda/quantize/rows.cu
   src/cuda/statistics.cu)
 set(hopper_kernels
+  src/cuda/attention/sm90.cu
   src/cuda/matmul/sm90_four_bit.cu
   src/cuda/matmul/sm90_persistent.cu
   src/cuda/matmul/sm90_split.cu)
 target_sources(narrowbit PRIVATE ${portable_kernels} ${hopper_kernels}
+  src/cuda/attention/dispatch.cpp
   src/cuda/device.cpp
   src/cuda/matmul/dispatch.cpp
   src/cuda/matmul/tensor_map.cpp)

@@ -19,8 +19,8 @@ __device__ const char* warpgroup_weights(const Ring& ring, int warpgroup) {
 // Starts the MMAs of one stage of 8-bit operands.
 template <class Code, class Ring, class Sums>
 __device__ void start_stage(Ring& ring, int warpgroup, Sums& sums, bool accumulate) {
-  const auto weights = ptx::SwizzledTile::at(warpgroup_weights(ring, warpgroup));
-  const auto tokens = ptx::SwizzledTile::at(ring.tokens());
+  const auto weights = ptx::SharedTile::swizzled(warpgroup_weights(ring, warpgroup));
+  const auto tokens = ptx::SharedTile::swizzled(ring.tokens());
   ring.await_filled();
   ptx::begin_wgmmas();
 #pragma unroll

@@ -182,7 +182,7 @@ __device__ void start_half_stage(const Ring& ring, int half, std::uint32_t (&fra
                                  Sums& sums) {
 #pragma unroll
   for (auto& fragment : fragments) ptx::pin(fragment);
-  const auto tokens = ptx::SwizzledTile::at(ring.tokens(half));
+  const auto tokens = ptx::SharedTile::swizzled(ring.tokens(half));
   ptx::begin_wgmmas();
 #pragma unroll
   for (int step = 0; step < 4; ++step)

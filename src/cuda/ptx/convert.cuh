@@ -15,6 +15,13 @@ __device__ inline float max_keeping_nan(float a, float b) {
   return result;
 }
 
+// Within 2 ulp, with subnormal results flushed to 0.
+__device__ inline float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The first value goes to the lowest bits, here and below.
 __device__ inline std::uint32_t pack_codes(Int8, const float* values) {
   std::uint32_t high, word;
@@ -22,6 +29,18 @@ __device__ inline std::uint32_t pack_codes(Int8, const float* values) {
       : "=r"(high)
       : "r"(__float2int_rn(values[3])), "r"(__float2int_rn(values[2])));
   asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+      : "=r"(word)
+      : "r"(__float2int_rn(values[1])), "r"(__float2int_rn(values[0])), "r"(high));
+  return word;
+}
+
+// Rounds, and clamps to 0 and 255.
+__device__ inline std::uint32_t pack_bytes(const float* values) {
+  std::uint32_t high, word;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;"
+      : "=r"(high)
+      : "r"(__float2int_rn(values[3])), "r"(__float2int_rn(values[2])));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
       : "=r"(word)
       : "r"(__float2int_rn(values[1])), "r"(__float2int_rn(values[0])), "r"(high));
   return word;

@@ -41,4 +41,12 @@ __device__ inline void load_matrices(std::uint32_t row, std::uint32_t (&words)[4
                : "memory");
 }
 
+// The same for 16-bit values, with each matrix transposed.
+__device__ inline void load_transposed(std::uint32_t row, std::uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
 }  // namespace narrowbit::cuda::ptx

@@ -45,6 +45,15 @@ __device__ inline void load_tile_for_pair(void* shared, const CUtensorMap& map, 
       : "memory");
 }
 
+// Needs no map. The addresses and the size are multiples of 16.
+__device__ inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
 __device__ inline void store_tile(const void* shared, const CUtensorMap& map, int row, int column) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
