@@ -131,7 +131,7 @@ TEST_F(BadFourBitArgument, Sizes) {
   for (const std::int64_t size : {-64, 0, 16, 96, 8192}) {
     expect_matrix_refused(nested_, "`block_size`", [=](auto& m) { m.block_size = size; });
   }
-  expect_matrix_refused(nested_, "`format`", [](auto& m) { m.format = FourBitFormat{3}; });
+  expect_matrix_refused(nested_, "`format`", [](auto& m) { m.format = FourBitFormat{5}; });
   expect_matrix_refused(nested_, "`shape`", [](auto& m) { m.rows = -3, m.columns = -128; });
   // The product wraps round to the right count.
   expect_matrix_refused(nested_, "`shape`", [](auto& m) { m.rows += std::int64_t{1} << 57; });
