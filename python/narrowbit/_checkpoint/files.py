@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
 from narrowbit._checkpoint.description import CheckpointError
+from narrowbit._checkpoint.problems import about
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -106,10 +107,11 @@ class Source:
             )
         shards = []
         for name in _shard_names(index):
-            shard = self.find(name)
-            if shard is None:
-                raise FileNotFoundError(f"{index}: shard {name} is missing")
-            shards.append(shard)
+            with about(name):
+                shard = self.find(name)
+                if shard is None:
+                    raise FileNotFoundError(f"{index}: shard {name} is missing")
+                shards.append(shard)
         return shards
 
     def find(self, name: str, *, explain_absence: bool = False) -> Path | None:
@@ -142,17 +144,20 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, StoredTensor]:
     """Lists the tensors by name. safetensors checks each file's length against its header."""
     tensors: dict[str, StoredTensor] = {}
     for file in map(Path, files):
-        try:
-            with safe_open(file, framework="pt") as opened:
-                names = opened.keys()
-                for name in names:
-                    header = opened.get_slice(name)
-                    tensor = StoredTensor(file, name, header.get_dtype(), tuple(header.get_shape()))
-                    if name in tensors:
-                        raise tensor.error(f"is also in {tensors[name].file.name}")
-                    tensors[name] = tensor
-        except SafetensorError as error:
-            raise CheckpointError(f"{file} {_diagnose(file)} ({error})") from None
+        with about(file.name):
+            try:
+                with safe_open(file, framework="pt") as opened:
+                    names = opened.keys()
+                    for name in names:
+                        header = opened.get_slice(name)
+                        tensor = StoredTensor(
+                            file, name, header.get_dtype(), tuple(header.get_shape())
+                        )
+                        if name in tensors:
+                            raise tensor.error(f"is also in {tensors[name].file.name}")
+                        tensors[name] = tensor
+            except SafetensorError as error:
+                raise CheckpointError(f"{file} {_diagnose(file)} ({error})") from None
     return tensors
 
 

@@ -48,7 +48,7 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     requested = options.pop("quantization_config", None)
     files = Source(source, **options)
     config_file = files.config_file()
-    config, options = _read_config(files.name, config_file, options)
+    config, options = read_config(files.name, config_file, options)
 
     block = next(iter(take_blocks(config)), None)
     _check_requested(requested, block, files.name)
@@ -67,7 +67,7 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     # We name the mismatched tensor ourselves, where transformers only points to its log.
     forgiving = options.pop("ignore_mismatched_sizes", False)
     options |= {"use_safetensors": True, "ignore_mismatched_sizes": True}
-    model, report = _model_class(config, options["trust_remote_code"]).from_pretrained(
+    model, report = model_class(config, options["trust_remote_code"]).from_pretrained(
         files.name, config=config, output_loading_info=True, **options
     )
     if not forgiving:
@@ -100,7 +100,7 @@ def _check_requested(requested: object, block: object, name: str) -> None:
         )
 
 
-def _read_config(
+def read_config(
     name: str, file: Path, options: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """Returns the config with the options that are its fields applied, and the other options."""
@@ -117,7 +117,7 @@ def _read_config(
     return config, rest | kept
 
 
-def _model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+def model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     for architecture in config.architectures or ():
         if trust_remote_code:
             for auto_class, reference in getattr(config, "auto_map", {}).items():

@@ -12,9 +12,13 @@ from transformers import PreTrainedModel
 from narrowbit._checkpoint import names
 from narrowbit._checkpoint.configs import NarrowbitConfig
 from narrowbit._checkpoint.conversions import Conversions
-from narrowbit._checkpoint.files import FLOATS, StoredTensor, read_headers
+from narrowbit._checkpoint.files import StoredTensor, read_headers
 from narrowbit._checkpoint.placeholders import is_tied, put_placeholder
-from narrowbit._checkpoint.validation import check_complete, check_float_tensors
+from narrowbit._checkpoint.validation import (
+    check_complete,
+    check_float_headers,
+    check_float_tensors,
+)
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_finite, weight_of
 from narrowbit._quantize.report import abridged, by_reason
@@ -27,10 +31,9 @@ def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str
     """Gives an empty model its quantized layers, and returns the rules that fill them."""
     stored, scheme = read_headers(files), get_scheme(config.scheme)
     check_float_tensors(stored.values())
-    placement, wanted = names.place(model, stored), model.state_dict()
+    placement = names.place(model, stored)
     check_complete(model, placement, files)
-    for key, tensor in placement.direct.items():
-        tensor.check_header(FLOATS if wanted[key].is_floating_point() else None, wanted[key].shape)
+    check_float_headers(model, placement)
 
     selection = select_layers(model, scheme, config.skip, is_loaded=False)
     conversions, reasons = Conversions(placement.renamed), selection.kept_float

@@ -115,6 +115,9 @@ def _checked_style(model: PreTrainedModel, path: str, processes: int) -> Any:
     pattern = re.sub(r"\.\d+(?=\.|$)", ".*", path)
     if rules := [rule for rule in model.tp_plan if rule.startswith(f"{pattern}.")]:
         raise _refusal(path, f"the plan's rule {rules[0]} is for one of its tensors")
+    # Such a style adds up the processes' outputs, or gives each its own experts.
+    if rules := [rule for rule in model.tp_plan if pattern.startswith(f"{rule}.")]:
+        raise _refusal(path, f"the plan's rule {rules[0]} is for a module around it")
     if (style := model.tp_plan.get(pattern)) in _WHOLE_STYLES:
         return style
     if style not in _STYLES:

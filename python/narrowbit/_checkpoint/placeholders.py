@@ -10,6 +10,7 @@ from narrowbit._checkpoint.coding import Coding, Reading
 from narrowbit._checkpoint.coding.steps import MisfitError
 from narrowbit._checkpoint.description import CheckpointError, Layer
 from narrowbit._checkpoint.files import DTYPES, StoredTensor
+from narrowbit._checkpoint.problems import about
 from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
 from narrowbit._quantize.weight_readers import weight_reader
@@ -36,16 +37,17 @@ def replace_layers(
     replaced = {}
     for layer in layers:
         path = layer.names[0]
-        try:
-            if (coding := reading.coding_of(layer)) is None:
-                continue
-            _check_replaceable(model, path, coding.scheme)
-        except MisfitError as error:
-            raise CheckpointError(
-                f"{file} quantizes {path}, which is not supported: {error}"
-            ) from None
-        put_placeholder(model, path, coding.scheme)
-        replaced[layer] = coding
+        with about(path):
+            try:
+                if (coding := reading.coding_of(layer)) is None:
+                    continue
+                _check_replaceable(model, path, coding.scheme)
+            except MisfitError as error:
+                raise CheckpointError(
+                    f"{file} quantizes {path}, which is not supported: {error}"
+                ) from None
+            put_placeholder(model, path, coding.scheme)
+            replaced[layer] = coding
     if not replaced:
         raise CheckpointError(
             f"{file}: quantization_config targets none of the linear layers of "

@@ -10,7 +10,8 @@ from narrowbit._checkpoint.contents import Contents
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import FLOATS, StoredTensor, common_place
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.names import Placement
+from narrowbit._checkpoint.names import Placement, layer_path
+from narrowbit._checkpoint.problems import about
 from narrowbit._nn import QuantizedLinear
 
 
@@ -35,28 +36,41 @@ def check_complete(model: PreTrainedModel, placement: Placement, files: Sequence
     for key in sorted(model.state_dict().keys() - present):
         is_checked = key.rpartition(".")[0] in layers and not key.endswith(".bias")
         if not is_checked and not any(re.search(pattern, key) for pattern in ignored):
-            raise CheckpointError(f"{common_place(files)}: tensor {key} is missing")
+            with about(layer_path(key)):
+                raise CheckpointError(f"{common_place(files)}: tensor {key} is missing")
+
+
+def check_float_headers(model: PreTrainedModel, placement: Placement) -> None:
+    wanted = model.state_dict()
+    for key, tensor in placement.direct.items():
+        with about(layer_path(key)):
+            own = wanted[key]
+            tensor.check_header(FLOATS if own.is_floating_point() else None, own.shape)
 
 
 def check_values(model: PreTrainedModel, contents: Contents) -> None:
     layers, placement = quantized_layers(model), contents.placement
-    for tensor in contents.zeros.values():
+    for key, tensor in contents.zeros.items():
         if tensor.read().float().any():
-            raise tensor.stray()
+            with about(layer_path(key)):
+                raise tensor.stray()
     for layer, coding in contents.codings.items():
-        coding.check_implied(layer)
-        for part in coding.parts:
-            if part.kept:
-                _check_finite(layer.tensors[part.name])
+        with about(layer.names[0]):
+            coding.check_implied(layer)
+            for part in coding.parts:
+                if part.kept:
+                    check_finite(layer.tensors[part.name])
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, tensor in placement.direct.items():
         path, _, name = key.rpartition(".")
-        if path in layers:
-            _check_own(layers[path], name, tensor)
-        elif key in parameters:  # a buffer may be a mask that holds infinities
-            _check_finite(tensor)
+        with about(path):
+            if path in layers:
+                _check_own(layers[path], name, tensor)
+            elif key in parameters:  # a buffer may be a mask that holds infinities
+                check_finite(tensor)
     for tensor in (*placement.reshaped, *contents.idle.values()):
-        _check_finite(tensor)
+        with about(tensor.name):
+            check_finite(tensor)
 
 
 def _check_own(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
@@ -70,7 +84,7 @@ def _check_own(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
         if fault := layer._storage.wrong_constant(name, tensor.read()):
             raise tensor.error(f"{fault} for scheme {layer.scheme.name}")
     elif name == layer._storage.codes or tensor.dtype in FLOATS:
-        _check_finite(tensor)
+        check_finite(tensor)
     else:
         tensor.read()  # decoding refuses what does not fit
 
@@ -82,7 +96,7 @@ def _check_scale(tensor: StoredTensor, may_be_zero: bool) -> None:
         raise tensor.error(f"holds {values[~usable][0].item()}, which is not a usable scale")
 
 
-def _check_finite(tensor: StoredTensor) -> None:
+def check_finite(tensor: StoredTensor) -> None:
     if 0 in tensor.shape:
         return
     # Reductions only, so that nothing of the tensor's size is allocated.

@@ -36,6 +36,10 @@ class Storage(ABC):
     @abstractmethod
     def linear(self, input: Tensor, tensors: Tensors) -> Tensor: ...
 
+    @abstractmethod
+    def kernel(self, input: Tensor, tensors: Tensors) -> str:
+        """Names what `linear` would run, without reading a value."""
+
     def derived(self, codes: Tensor) -> dict[str, Tensor]:
         """The tensors that follow from the codes, and that no checkpoint holds."""
         return {}

@@ -56,3 +56,13 @@ class EightBitStorage(Storage):
             activations=self.scheme.activations,  # type: ignore[arg-type]  # never "tensor" here
             input_scale=tensors["input_scale"],
         )
+
+    def kernel(self, input: Tensor, tensors: Tensors) -> str:
+        return ops.linear_kernel(
+            input,
+            tensors["weight"],
+            tensors["weight_scale"],
+            tensors["bias"],
+            activations=self.scheme.activations,  # type: ignore[arg-type]
+            input_scale=tensors["input_scale"],
+        )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowbit._nn.storage.base import Storage, Tensors
-from narrowbit.ops import FourBitTensor, dequantize_4bit, linear_4bit
+from narrowbit.ops import FourBitTensor, dequantize_4bit, linear_4bit, linear_4bit_kernel
 
 
 class FourBitStorage(Storage):
@@ -18,3 +18,6 @@ class FourBitStorage(Storage):
 
     def linear(self, input: Tensor, tensors: Tensors) -> Tensor:
         return linear_4bit(input, self.weight(tensors), tensors["bias"])
+
+    def kernel(self, input: Tensor, tensors: Tensors) -> str:
+        return linear_4bit_kernel(input, self.weight(tensors))

@@ -44,6 +44,13 @@ class StepwiseStorage(EightBitStorage):
             output = output + bias
         return output.to(input.dtype).view(*input.shape[:-1], self.shape[0])
 
+    def kernel(self, input: Tensor, tensors: Tensors) -> str:
+        if self.scheme.activations != "float":
+            return "a quantizer, then scaled_matmul"
+        weight = tensors["weight"], tensors["weight_scale"]
+        product = ops.linear_kernel(input.float(), *weight, activations="float")
+        return f"{product}, then the zero points"
+
     # Both products are fp32, as the zero points' term may cancel most of one.
     def _float_product(self, rows: Tensor, tensors: Tensors) -> Tensor:
         rows = rows.float()
