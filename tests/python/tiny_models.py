@@ -35,6 +35,11 @@ _ARCHITECTURES = {
     "gemma": (_CAUSAL, _DECODER),
     "phi3": (_CAUSAL, _DECODER),
     "mixtral": (_CAUSAL, {**_DECODER, "num_local_experts": 4}),
+    "qwen3_moe": (
+        _CAUSAL,
+        {**_DECODER, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    ),
+    "gpt_oss": (_CAUSAL, {**_DECODER, "num_local_experts": 4, "max_position_embeddings": 131072}),
     "gpt_neox": (_CAUSAL, _ENCODER),
     "opt": (_CAUSAL, {**_ENCODER, "ffn_dim": 160}),
     "gpt2": (_CAUSAL, {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128}),

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from narrowbit._checkpoint import names
+from narrowbit._checkpoint import experts, names
 from narrowbit._checkpoint.coding import Coding, Reading
 from narrowbit._checkpoint.description import CheckpointError, Layer
 from narrowbit._checkpoint.files import (
@@ -49,6 +49,7 @@ def survey(model: PreTrainedModel, block: Any, files: Sequence[str | Path]) -> C
     """
     config_file, where = Path(files[0]).with_name("config.json"), common_place(files)
     reading, stored = read_block(block, config_file), read_headers(files)
+    experts.separate_quantized(model, stored)
     layers = list(linear_layers(model, stored))
     codings = replace_layers(model, layers, reading, config_file)
     contents = Contents(block, layers, codings, names.place(model, stored))
@@ -63,8 +64,8 @@ def _refuse_reshaped(placement: names.Placement) -> None:
     for tensor in placement.reshaped:
         if _QUANTIZATION_NAME.search(tensor.name) or tensor.dtype not in FLOATS:
             raise tensor.error(
-                "is quantized, and transformers stacks or splits it while loading (as it does "
-                "experts); that is not supported"
+                "is quantized, and transformers stacks or splits it while loading; "
+                "that is not supported"
             )
 
 

@@ -62,7 +62,7 @@ class Conversions:
         device = get_device(self.device_map, key, valid_torch_device=True)
         path = key.rpartition(".")[0]
         made = self._makers[key](device)
-        _release_freed_memory()
+        release_freed_memory()
         return {f"{path}.{name}": tensor for name, tensor in made.items()}
 
 
@@ -109,7 +109,7 @@ def _decoded(
     return made
 
 
-def _release_freed_memory() -> None:
+def release_freed_memory() -> None:
     """glibc keeps the gaps that temporaries leave between layers, which can double a model."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from narrowbit._checkpoint import experts
 from narrowbit._checkpoint.files import StoredTensor
 
 # What follows a layer's path in a tensor's name. Some of bitsandbytes' and Quark's hold dots.
@@ -38,7 +39,7 @@ class Placement:
 
 
 def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placement:
-    rules = get_model_conversion_mapping(model)
+    rules = experts.sparing(experts.separate_paths(model), get_model_conversion_mapping(model))
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     wanted, prefix = model.state_dict(), model.base_model_prefix

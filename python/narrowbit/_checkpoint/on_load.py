@@ -1,7 +1,7 @@
 """Quantizes a float checkpoint while transformers reads it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from narrowbit._checkpoint import names
+from narrowbit._checkpoint import experts, names
 from narrowbit._checkpoint.configs import NarrowbitConfig
 from narrowbit._checkpoint.conversions import Conversions
 from narrowbit._checkpoint.files import StoredTensor, read_headers
@@ -22,7 +22,7 @@ from narrowbit._checkpoint.validation import (
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_finite, weight_of
 from narrowbit._quantize.report import abridged, by_reason
-from narrowbit._quantize.selection import EXPECTED_REASONS, TIED, select_layers
+from narrowbit._quantize.selection import EXPECTED_REASONS, TIED, Selection, select_layers
 
 _log = logging.getLogger("narrowbit")
 
@@ -31,11 +31,12 @@ def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str
     """Gives an empty model its quantized layers, and returns the rules that fill them."""
     stored, scheme = read_headers(files), get_scheme(config.scheme)
     check_float_tensors(stored.values())
+    selection = select_layers(model, scheme, config.skip, is_loaded=False)
+    _select_experts_layers(model, selection, stored)
     placement = names.place(model, stored)
     check_complete(model, placement, files)
     check_float_headers(model, placement)
 
-    selection = select_layers(model, scheme, config.skip, is_loaded=False)
     conversions, reasons = Conversions(placement.renamed), selection.kept_float
     for path, layer in selection.layers.items():
         source = placement.direct.get(f"{path}.weight")
@@ -59,6 +60,19 @@ def prepare(model: PreTrainedModel, config: NarrowbitConfig, files: Sequence[str
             logging.INFO if why in EXPECTED_REASONS else logging.WARNING, "Kept float: %s", line
         )
     return conversions
+
+
+def _select_experts_layers(
+    model: PreTrainedModel, selection: Selection, stored: Mapping[str, StoredTensor]
+) -> None:
+    held = experts.held_by_expert(model, stored)
+    for path in selection.experts:
+        if path not in held:
+            selection.kept_float[path] = "its experts are not stored one by one"
+            continue
+        for name, layer in experts.separate(model, path, held[path]).named_modules(prefix=path):
+            if isinstance(layer, torch.nn.Linear):
+                selection.layers[name], selection.aliases[name] = layer, [name]
 
 
 def read_quantized(

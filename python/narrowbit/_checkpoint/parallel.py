@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from narrowbit._checkpoint.contents import Contents
 from narrowbit._checkpoint.conversions import Conversions, read_layer
+from narrowbit._checkpoint.experts import quantized_experts
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._nn import SCHEMES, QuantizedLinear
 from narrowbit._nn.sharded import ShardedLinear
@@ -54,6 +55,8 @@ def is_requested(model: PreTrainedModel) -> bool:
 
 def hold_back(model: PreTrainedModel, contents: Contents) -> Conversions:
     """Puts the stand-ins in place, and returns the rules that keep their tensors from loading."""
+    for path in quantized_experts(model):  # its plan would add up a whole result for each process
+        raise _refusal(path, "its experts are quantized")
     direct = contents.placement.direct
     for path, layer in quantized_layers(model).items():
         own = {

@@ -12,7 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from narrowbit._attention.models import record_choice
-from narrowbit._checkpoint import conversions, guards, on_load, parallel, quark, writing
+from narrowbit._checkpoint import conversions, experts, guards, on_load, parallel, quark, writing
 from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig, stored_block
 from narrowbit._checkpoint.contents import survey
 from narrowbit._checkpoint.description import CheckpointError
@@ -70,8 +70,12 @@ class Quantizer(HfQuantizer):
         if hasattr(self, "_conversions"):
             self._conversions.device_map = device_map
 
-    def get_weight_conversions(self) -> list[WeightTransform]:
-        return self._conversions.rules() if hasattr(self, "_conversions") else []
+    def update_weight_conversions(
+        self, rules: list[WeightTransform], *model: Any
+    ) -> list[WeightTransform]:
+        if not hasattr(self, "_conversions"):
+            return rules
+        return experts.sparing(self._separate_experts, rules) + self._conversions.rules()
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         files, config = options["checkpoint_files"], self.quantization_config
@@ -90,6 +94,7 @@ class Quantizer(HfQuantizer):
             else:
                 self._conversions = self._prepare(model, stored_block(config), files)
         self._conversions.device_map = self._device_map
+        self._separate_experts = experts.separate_paths(model)
         self._wanted = {key: (t.shape, t.dtype) for key, t in model.state_dict().items()}
 
     def _prepare(
@@ -134,6 +139,9 @@ class Quantizer(HfQuantizer):
             restore_shapes(layer)
         parallel.shard_layers(model)
         del self._conversions
+        for own in experts.quantized_experts(model).values():
+            own.stack()
+            conversions.release_freed_memory()
         mark_quantized(model)
 
 

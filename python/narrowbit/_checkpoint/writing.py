@@ -14,6 +14,7 @@ from narrowbit._checkpoint import names
 from narrowbit._checkpoint.coding import Coding
 from narrowbit._checkpoint.coding.steps import MisfitError
 from narrowbit._checkpoint.description import Layout
+from narrowbit._checkpoint.experts import state_as_stored
 from narrowbit._checkpoint.formats import Writer, choose_writer
 from narrowbit._checkpoint.layout import describe, quantized_layers
 from narrowbit._checkpoint.origin import Origin
@@ -54,7 +55,7 @@ def _encoded(
     model: PreTrainedModel, codings: Mapping[str, Coding], kept: Mapping[str, Mapping[str, Tensor]]
 ) -> dict[str, Tensor]:
     """Offloaded codes that keep their name and layout are left for transformers to fetch."""
-    state, dtype = model.state_dict(), model.dtype
+    state, dtype = state_as_stored(model), model.dtype
     for path, layer in quantized_layers(model).items():
         coding, codes, tensors = codings[path], layer._storage.codes, {}
         for name in layer.state_dict().keys() - {"bias"}:

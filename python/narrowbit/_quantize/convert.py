@@ -1,7 +1,7 @@
 """Builds every quantized layer beside the float model, then swaps them all in or none."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,10 @@ from torch import nn
 from narrowbit._attention import models as attention_models
 from narrowbit._calibration import LayerRecipe, Progress, Recipe, calibrate
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._nn.experts import QuantizedExperts
+from narrowbit._nn.float_experts import projections_of
 from narrowbit._nn.float_layers import is_float_linear
+from narrowbit._nn.schemes import eight_bit_scheme
 from narrowbit._quantize.report import Report, abridged, by_reason
 from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
 from narrowbit._quantize.swap import swap_in
@@ -29,6 +32,7 @@ def quantize(
 ) -> Model:
     """Replaces the linear layers of `model` by `QuantizedLinear`, in place, and returns it.
 
+    The experts of a transformers mixture-of-experts model are quantized too, without calibration.
     `calibration` is None (the model is never run), "self" (a language model samples its own text)
     or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments.
     `skip` names modules that stay float, by their names, the ends of their names, or globs.
@@ -65,19 +69,19 @@ def quantize_with_report(
     if attention is not None:
         attention_models.check_choice("quantize", model, attention)
     selection = select_layers(model, scheme, skip, is_loaded=is_loaded)
-    if not selection.layers:
+    if not selection.layers and not selection.experts:
         raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
     progress = progress or (lambda stage, done, total: None)
     # Tensors made in inference mode could never be loaded into or trained through.
     with torch.inference_mode(False), torch.no_grad():
-        if calibration is None:
+        if calibration is None or not selection.layers:
             recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
         else:
             recipe = calibrate(model, selection.layers, scheme, calibration, tokenizer, progress)
         built = {}
-        for name, layer in selection.layers.items():
-            built[name] = _with_device_hook(recipe.layers[name].build(layer), layer)
-            progress("Quantizing", len(built), len(selection.layers))
+        for name, quantized in _build(model, scheme, selection, recipe):
+            built[name] = _with_device_hook(quantized, model.get_submodule(name))
+            progress("Quantizing", len(built), len(selection.aliases))
         report = _report(model, scheme, selection, recipe, built, attention)
         swap_in(model, selection, recipe, built)
     if attention is not None:
@@ -116,7 +120,21 @@ def _why_none(selection: Selection) -> str:
     return f"all of them stay float: {'; '.join(reasons)}"
 
 
-def _with_device_hook(quantized: QuantizedLinear, layer: nn.Module) -> QuantizedLinear:
+def _build(
+    model: nn.Module, scheme: Scheme, selection: Selection, recipe: Recipe
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, layer in selection.layers.items():
+        yield name, recipe.layers[name].build(layer)
+    if not selection.experts:
+        return
+    if scheme.activations == "static":  # calibration gives an expert few tokens, or none
+        scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
+    projections = projections_of(model)
+    for name, experts in selection.experts.items():
+        yield name, QuantizedExperts.from_float(experts, scheme, projections)
+
+
+def _with_device_hook(quantized: nn.Module, layer: nn.Module) -> nn.Module:
     """In a model spread over devices, accelerate's hook brings each layer its input."""
     if hasattr(layer, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
@@ -125,22 +143,31 @@ def _with_device_hook(quantized: QuantizedLinear, layer: nn.Module) -> Quantized
     return quantized
 
 
+def _scheme_names(module: nn.Module) -> str:
+    """int4 may give the projections of an expert groups of different sizes."""
+    schemes = (getattr(inner, "scheme", None) for inner in module.modules())
+    return " and ".join(dict.fromkeys(scheme.name for scheme in schemes if scheme))
+
+
 def _report(
     model: nn.Module,
     scheme: Scheme,
     selection: Selection,
     recipe: Recipe,
-    built: dict[str, QuantizedLinear],
+    built: dict[str, nn.Module],
     attention: str | None,
 ) -> Report:
+    layers = {name: layer for name, layer in built.items() if isinstance(layer, QuantizedLinear)}
     weight_only = [
-        name for name, layer in built.items() if layer.scheme.activations != scheme.activations
+        name for name, layer in layers.items() if layer.scheme.activations != scheme.activations
     ]
-    sizes = {name: layer.in_features * layer.out_features for name, layer in built.items()}
+    sizes = {name: layer.in_features * layer.out_features for name, layer in layers.items()}
+    for name, experts in selection.experts.items():
+        sizes[name] = sum(weight.numel() for weight in experts.parameters())
     sized = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
     return Report(
         scheme=scheme.name,
-        quantized={name: layer.scheme.name for name, layer in built.items()},
+        quantized={name: _scheme_names(module) for name, module in built.items()},
         quantized_weights=sum(sizes.values()),
         total_weights=sum(tensor.numel() for tensor in sized),
         kept_float=selection.kept_float,

@@ -1,4 +1,4 @@
-"""Decides which linear layers are quantized, and why the others stay float."""
+"""Decides which linear layers and experts are quantized, and why the others stay float."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from narrowbit._nn import Scheme
+from narrowbit._nn.float_experts import experts_obstacle, is_float_experts
 from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
 from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
@@ -29,6 +30,7 @@ class Selection:
     """Layers go by the first of their names; `aliases` has all the names of a shared one."""
 
     layers: dict[str, nn.Module] = field(default_factory=dict)
+    experts: dict[str, nn.Module] = field(default_factory=dict)  # with 3-D weights
     aliases: dict[str, list[str]] = field(default_factory=dict)
     kept_float: dict[str, str] = field(default_factory=dict)
 
@@ -40,7 +42,7 @@ def select_layers(
     skipped = _skipped_names(list(modules), skip)
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in modules.items():
-        if is_float_linear(module):
+        if is_float_linear(module) or is_float_experts(name, module):
             names_of[module].append(name)
 
     # Of several reasons the last is reported, so policy comes last.
@@ -57,12 +59,10 @@ def select_layers(
         if reason := reasons.get(layer) or _limit(model, layer, names, scheme):
             selection.kept_float[names[0]] = reason
         else:
-            if is_loaded:
-                _check_weight(names[0], layer)
-            selection.layers[names[0]] = layer
+            for weight in _weights(layer) if is_loaded else ():
+                _check_weight(names[0], weight)
+            (selection.layers if is_float_linear(layer) else selection.experts)[names[0]] = layer
             selection.aliases[names[0]] = names
-    for name in filter(lambda name: _is_expert_stack(name, modules[name]), modules):
-        selection.kept_float[name] = SKIPPED if name in skipped else "experts in one 3-D tensor"
     return selection
 
 
@@ -111,9 +111,11 @@ def _routers(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
                 yield from child.modules()
 
 
-def _is_expert_stack(name: str, module: nn.Module) -> bool:
-    """No linear layer, but most of its model's weights, so the report must mention it."""
-    return "expert" in name and any(own.dim() == 3 for own in module.parameters(recurse=False))
+def _weights(layer: nn.Module) -> list[Tensor]:
+    """The last size of each counts its inputs."""
+    if is_float_linear(layer):
+        return [weight_of(layer)]
+    return [weight.detach() for weight in layer.parameters()]
 
 
 def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:
@@ -142,7 +144,7 @@ def _held_outside_tree(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme) -> str | None:
-    if obstacle := conversion_obstacle(layer):
+    if obstacle := (conversion_obstacle if is_float_linear(layer) else experts_obstacle)(layer):
         return obstacle
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     if any(getattr(layer, kind) for kind in hooks):
@@ -150,19 +152,21 @@ def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme)
     for name in names:
         if reader := weight_reader(model, name, scheme):
             return f"{reader} uses its weight directly"
-    weight = weight_of(layer)
+    return next(filter(None, (_size_limit(weight, scheme) for weight in _weights(layer))), None)
+
+
+def _size_limit(weight: Tensor, scheme: Scheme) -> str | None:
     if weight.numel() == 0:
         return "its weight is empty"
-    if scheme.fitted(weight.shape[1]) is None:
+    if scheme.fitted(weight.shape[-1]) is None:
         return f"{scheme.name} needs a multiple of {GROUP_SIZES[0]} inputs"
     is_integer = scheme.dtype == torch.int8 and scheme.activations != "float"
-    if is_integer and weight.shape[1] > _MAX_INT8_DEPTH:
+    if is_integer and weight.shape[-1] > _MAX_INT8_DEPTH:
         return f"an int32 sum of more than {_MAX_INT8_DEPTH} products could overflow"
     return None
 
 
-def _check_weight(name: str, layer: nn.Module) -> None:
-    weight = weight_of(layer)
+def _check_weight(name: str, weight: Tensor) -> None:
     if weight.device.type not in ("cpu", "cuda"):
         offloaded = " (not loaded, or offloaded)" if weight.is_meta else ""
         raise ValueError(

@@ -5,12 +5,11 @@ from typing import Any
 from torch import nn
 
 from narrowbit._calibration import Recipe
-from narrowbit._nn import QuantizedLinear
 from narrowbit._quantize.selection import Selection
 
 
 def swap_in(
-    model: nn.Module, selection: Selection, recipe: Recipe, built: dict[str, QuantizedLinear]
+    model: nn.Module, selection: Selection, recipe: Recipe, built: dict[str, nn.Module]
 ) -> None:
     slots = [
         (model.get_submodule(parent), child, name)
@@ -36,7 +35,7 @@ def swap_in(
         for parameter, value in old_values:
             parameter.data = value
         for parent, child, name in slots:
-            parent._modules[child] = selection.layers[name]
+            parent._modules[child] = (selection.layers | selection.experts)[name]
         for attributes, old in old_attributes:
             attributes.clear()
             attributes.update(old)

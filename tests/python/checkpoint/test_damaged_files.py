@@ -88,7 +88,7 @@ def test_zero_points_of_zero_are_harmless(folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda t: t.to(torch.int8), "is quantized.*experts"),
+        (lambda t: t.to(torch.int8), "experts.0.w2.weight is I8, but config.json needs F16"),
         (lambda t: t[:, :8], "down_proj ha(s|ve) shape"),
     ],
 )

@@ -106,14 +106,14 @@ def test_a_device_hook_is_carried_over():
 
 
 def test_the_report_is_logged_and_is_json(caplog):
-    report = quantize_with_report(tiny_model("mixtral"), "int8", skip=["layers.1.*.o_proj"])
+    report = quantize_with_report(tiny_model("gpt_oss"), "int8", skip=["layers.1.*.o_proj"])
     fields = json.loads(json.dumps(report.to_dict()))
     assert fields["quantized_weights"] == 2 * 64 * (64 + 32 + 32 + 64) - 64 * 64
     with caplog.at_level(logging.INFO, "narrowbit"):
-        narrowbit.quantize(tiny_model("mixtral"), "int8", skip=["layers.1.*.o_proj"])
+        narrowbit.quantize(tiny_model("gpt_oss"), "int8", skip=["layers.1.*.o_proj"])
     assert caplog.messages == report.summary()
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == [
-        "Kept 2 layers float (experts in one 3-D tensor): model.layers.{0,1}.mlp.experts"
+        "Kept 2 layers float (its experts are transposed): model.layers.{0,1}.mlp.experts"
     ]
 
 
