@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from narrowbit._bench.attention import Case
+    from narrowbit._bench.moe import Sizes
     from narrowbit._bench.table import Table
     from narrowbit._nn.schemes import Scheme
 
@@ -26,6 +27,7 @@ _FAMILIES = {
     "linear": ("-d", "-m", "--shape", "--scheme"),
     "4bit": ("-d", "-m", "--shape", "--scheme"),
     "attention": ("-d", "--shape"),
+    "moe": ("-d", "-m", "--shape", "--scheme"),
     "memory": ("--scheme",),
 }
 _LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
@@ -72,14 +74,15 @@ def bench(
         list[str] | None,
         _list_option(
             "--shape",
-            "Weights for linear and 4bit, as NxK. For attention, BxHxLxD or BxHxLxD:causal.",
+            "Weights for linear and 4bit, as NxK. For attention, BxHxLxD or BxHxLxD:causal. "
+            "For moe, HIDDENxWIDTHxEXPERTSxROUTES.",
             "by family",
         ),
     ] = None,
     schemes: Annotated[
         list[str] | None,
         _list_option(
-            "--scheme", "Schemes for linear, 4bit and memory.", "int8, fp8; nf4, int4 for 4bit"
+            "--scheme", "Schemes for linear, 4bit, moe and memory.", "int8, fp8; nf4, int4 for 4bit"
         ),
     ] = None,
     device: Device = None,
@@ -118,10 +121,11 @@ def bench(
 
 
 def _all_families(lists: Lists) -> list[str]:
-    """4bit sits out for a scheme that it cannot take, and attention for shapes of weights."""
+    """A family sits out for a scheme that it cannot take, and for shapes of weights."""
     sits_out = {
         "4bit": not all(scheme.packing for scheme in _schemes("4bit", lists)),
         "attention": "--shape" in lists,
+        "moe": "--shape" in lists or any(s.activations == "static" for s in _schemes("moe", lists)),
     }
     return [family for family in _FAMILIES if not sits_out.get(family)]
 
@@ -136,7 +140,7 @@ def _schemes(family: str, lists: Lists) -> "list[Scheme]":
 def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Table]":
     import torch
 
-    from narrowbit._bench import attention, four_bit, linear, memory, smoothquant
+    from narrowbit._bench import attention, four_bit, linear, memory, moe, smoothquant
 
     schemes = _schemes(family, lists)
     if family == "memory":
@@ -150,6 +154,11 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
     if family == "smoothquant":
         columns = [_size("-n", word) for word in lists.get("-n", ["5120"])]
         return smoothquant.tables(device, dtypes, rows or _SMOOTHQUANT_ROWS, columns)
+    if family == "moe":
+        sizes = [_expert_sizes(word) for word in lists.get("--shape", ())]
+        sizes = sizes or [moe.SMALL if on_cpu else moe.QWEN3_30B_A3B]
+        _check_expert_schemes(schemes, sizes)
+        return moe.tables(device, dtypes, rows or [16, 256 if on_cpu else 4096], sizes, schemes)
     shapes = [_shape(word) for word in lists.get("--shape", ())]
     for scheme, (_, inputs) in itertools.product(schemes, shapes):
         if scheme.fitted(inputs) is None:
@@ -202,6 +211,26 @@ def _case(word: str) -> "Case":
     if shape[3] > MAX_HEAD_SIZE:
         raise ValueError(f"--shape has a head size of {shape[3]}, but the most is {MAX_HEAD_SIZE}")
     return Case(shape, word.endswith(":causal"))
+
+
+def _expert_sizes(word: str) -> "Sizes":
+    from narrowbit._bench.moe import Sizes
+
+    sizes = [_size("--shape", size) for size in word.split("x")]
+    if len(sizes) != 4 or sizes[3] > sizes[2]:
+        raise ValueError(
+            f"--shape has {word!r}, but `bench moe` takes only the hidden size, an expert's width, "
+            "the experts, and how many of them a token takes, such as 2048x768x128x8"
+        )
+    return Sizes(*sizes)
+
+
+def _check_expert_schemes(schemes: "list[Scheme]", shapes: "list[Sizes]") -> None:
+    for scheme, sizes in itertools.product(schemes, shapes):
+        if scheme.activations == "static":
+            raise ValueError(f"--scheme has {scheme.name!r}, but experts take no static scheme")
+        if not (scheme.fitted(sizes.hidden) and scheme.fitted(sizes.width)):
+            raise ValueError(f"--shape needs sizes in multiples of 32 for {scheme.name}")
 
 
 def _describe(device: "torch.device") -> str:

@@ -2,8 +2,9 @@ import json
 import sys
 
 import pytest
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from narrowbit._bench import timing
+from narrowbit._bench import moe, timing
 from narrowbit._cli import main
 
 
@@ -102,6 +103,34 @@ def test_attention_reports_time_error_and_the_quantizers(capsys, device):
     assert moved == pytest.approx(expected, rel=0.01)
 
 
+MOE = ["moe", "-m", "24", "--shape", "256x128x8x2", "-d", "bf16"]
+
+
+def test_moe_compares_with_the_fastest_float_path(capsys, device):
+    [rows] = tables(capsys, *MOE, "--scheme", "int8", "fp8", "nf4", "--device", device)
+    floats, ours = rows[:-3], rows[-3:]
+    assert [row["path"] for row in floats[:2]] == ["transformers eager", "transformers batched_mm"]
+    assert max(row["relative error"] for row in floats) < 0.01
+    assert [row["relative error"] for row in ours] == pytest.approx([0.022, 0.065, 0.16], rel=0.2)
+    for row in rows:
+        assert row["x fastest float"] * row["us"] == pytest.approx(min(r["us"] for r in floats))
+        assert 1e6 * row["TOPS"] * row["us"] == pytest.approx(2 * 48 * 3 * 256 * 128)
+    if device == "cuda":
+        assert [row["in a graph"] for row in floats[:2] + ours] == ["no", *["yes"] * 3, "no"]
+
+
+def test_moe_notes_a_path_that_fails_or_does_not_fit(capsys, caplog, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("no kernel\nfor this device")
+
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "grouped_mm", fail)
+    monkeypatch.setattr(moe, "_HOST_ROOM", 0)
+    [rows] = tables(capsys, *MOE, "--device", "cpu")
+    assert [row["path"] for row in rows] == ["transformers eager", "int8", "fp8"]
+    assert "batched_mm sits out at 24 tokens: it would copy" in caplog.text
+    assert "grouped_mm sits out at 24 tokens: no kernel" in caplog.text
+
+
 def test_memory_counts_int4s_scales_in_16_bits(capsys):
     [[nf4, int4]] = tables(capsys, "memory", "--scheme", "nf4", "int4")
     quantized, others = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096 + 65 * 4096
@@ -128,6 +157,10 @@ def test_memory_prints_markdown(capsys):
         ("attention --shape 64x64", "such as 1x24x4608x128"),
         ("attention --shape 1x1x64x64:casual", "--shape has '64:casual'"),
         ("attention --shape 1x1x64x512", "the most is 256"),
+        ("moe --shape 64x64", "such as 2048x768x128x8"),
+        ("moe --shape 64x64x2x3", "such as 2048x768x128x8"),
+        ("moe --scheme fp8-static", "no static scheme"),
+        ("moe --scheme int4 --shape 64x48x2x1", "multiples of 32 for int4"),
         ("smoothquant -m 0", "-m has '0'"),
         ("smoothquant -d int8", "-d has 'int8'"),
         ("linear -n 64", "`bench linear` does not use it"),
