@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
 from narrowbit._attention.models import restore_choice
 from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
@@ -27,6 +28,7 @@ _SHARED_OPTIONS = (
     "token",
     "trust_remote_code",
 )
+_FROM_MODEL_CONFIG: dict[str, Any] = {"config_file_name": "config.json", "_from_model_config": True}
 _REFUSED_OPTIONS = {
     "config": "pass the values to change as keywords",
     "gguf_file": "narrowbit reads only safetensors",
@@ -43,7 +45,20 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     Options such as `dtype` and `device_map` are those of `from_pretrained`. A checkpoint that is
     damaged, or needs something that narrowbit lacks, raises `ValueError`.
     """
-    options = {"trust_remote_code": False, **from_pretrained_options}
+    return _load(source, from_pretrained_options, is_empty=False)
+
+
+def load_empty(source: str | os.PathLike[str]) -> PreTrainedModel:
+    """Loads a float checkpoint onto the meta device, from its headers alone.
+
+    The model has the names, dtypes and ties that `load` would give it.
+    """
+    # Newer releases look for hub kernels by default, and fail on that device.
+    return _load(source, {"device_map": {"": "meta"}, "use_kernels": False}, is_empty=True)
+
+
+def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool) -> PreTrainedModel:
+    options = {"trust_remote_code": False, **given}
     _check_options(options)
     requested = options.pop("quantization_config", None)
     files = Source(source, **options)
@@ -67,9 +82,18 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     # We name the mismatched tensor ourselves, where transformers only points to its log.
     forgiving = options.pop("ignore_mismatched_sizes", False)
     options |= {"use_safetensors": True, "ignore_mismatched_sizes": True}
+    if is_empty:  # given the files, transformers would keep a few pages of each tensor mapped
+        parts = (load_state_dict(file, map_location="meta") for file in map(str, weight_files))
+        options["state_dict"] = {name: tensor for part in parts for name, tensor in part.items()}
     model, report = model_class(config, options["trust_remote_code"]).from_pretrained(
-        files.name, config=config, output_loading_info=True, **options
+        None if is_empty else files.name, config=config, output_loading_info=True, **options
     )
+    if is_empty:
+        model.name_or_path = files.name
+        if model.can_generate():
+            model.generation_config = GenerationConfig.from_pretrained(
+                files.name, **({} if generation_file else _FROM_MODEL_CONFIG)
+            )
     if not forgiving:
         _check_report(report, common_place(weight_files))
     # The commands silence transformers' own report.

@@ -24,6 +24,7 @@ from narrowbit._cli.terminal import note, progress_display
 from narrowbit._cli.text_file import read_text
 from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._quantize import Report, quantize_with_report
+from narrowbit._quantize.selection import select_layers
 
 _JSON_VERSION = 1
 # What prepares pictures and sound. Copied, since loading them needs packages that we do not.
@@ -83,7 +84,7 @@ def convert(
             raise ValueError(f"{model_name} has no tokenizer, which --calibration FILE needs")
         model = models.load_model(source, torch.device("meta"))
         calibration = calibration or _default_calibration(model, scheme)
-        stream = _stream(model, source) if calibration == "none" else None
+        stream = _stream(model, source, scheme, skip) if calibration == "none" else None
         if stream is None:
             model = models.load_model(source, device)
         inputs: Any = "self" if calibration == "self" else None
@@ -114,8 +115,11 @@ def convert(
     return Conversion(report, target, calibration, stream is not None, *sizes)
 
 
-def _stream(empty: PreTrainedModel, source: Source) -> Stream | None:
-    stream = Stream(empty, source.weight_files())
+def _stream(
+    empty: PreTrainedModel, source: Source, scheme: Scheme, skip: list[str] | None
+) -> Stream | None:
+    selection = select_layers(empty, scheme, skip, is_loaded=False)
+    stream = Stream(empty, source.weight_files(), selection)
     if obstacle := stream.obstacle():
         note(f"Loading the whole float model, as it cannot be streamed: {obstacle}")
         return None

@@ -9,8 +9,8 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from narrowbit._checkpoint import load
 from narrowbit._checkpoint.files import Source
+from narrowbit._checkpoint.loading import load, load_empty
 from narrowbit._library import native
 
 _VOCABULARY_FILES = (
@@ -71,10 +71,10 @@ def _without_bar(factory: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 def load_model(source: Source, device: torch.device) -> PreTrainedModel:
     """On the meta device, the model gets its names and dtypes, and no weight is read."""
-    # Newer releases look for hub kernels by default, and fail on that device.
-    options = {"use_kernels": False} if device.type == "meta" else {}
     try:
-        return load(source.name, device_map={"": device}, **options)
+        if device.type == "meta":
+            return load_empty(source.name)
+        return load(source.name, device_map={"": device})
     except torch.OutOfMemoryError:
         raise ValueError(f"{source.name} does not fit on {device}; try --device cpu") from None
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError) as error:

@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+from narrowbit._checkpoint.conversions import release_freed_memory
 from narrowbit._checkpoint.streaming import shards
 from narrowbit._cli import main
 
@@ -22,6 +23,7 @@ def convert(source, target):
 
 def peak(source):
     """Above what the process held before."""
+    release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     convert(source, source.with_name(f"{source.name} in int8"))

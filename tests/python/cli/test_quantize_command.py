@@ -126,7 +126,9 @@ def test_refused_before_the_model_loads(run, models, arguments, cause, tmp_path,
     (tmp_path / "notes" / "empty.txt").touch()
     before = contents(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(model_loading, "load", lambda *_, **__: pytest.fail("loaded the model"))
+    monkeypatch.setattr(
+        model_loading, "load_model", lambda *_, **__: pytest.fail("loaded the model")
+    )
     assert cause in run("quantize", *arguments.split()).refusal()
     assert contents(tmp_path) == before
 

@@ -115,17 +115,47 @@ def test_names_without_the_prefix_and_unused_tensors(assert_as_in_memory, source
     assert assert_as_in_memory("int4").err.count("does not use tensor notes") == 1
 
 
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_source_without_a_dtype_or_a_generation_config(architecture, assert_as_in_memory, source):
+    tiny_model(architecture, dtype=torch.bfloat16).save_pretrained(source, max_shard_size="60kB")
+    (source / "generation_config.json").unlink()
+    with edited_json(source / "config.json") as config:
+        del config["dtype"]
+        config["no_repeat_ngram_size"] = 3  # where older checkpoints keep such settings
+    assert_as_in_memory("int8")
+
+
 def test_options(assert_as_in_memory, source):
     tiny_model().save_pretrained(source)
     assert_as_in_memory("fp8", skip="down_proj", attention="int8")
 
 
-def test_fused_experts_take_the_route_through_memory(assert_as_in_memory, source):
-    tiny_model("mixtral").save_pretrained(source)
+@pytest.mark.parametrize(
+    ("architecture", "scheme", "format"),
+    [
+        ("mixtral", "int8", None),
+        ("mixtral", "fp8", "quark"),
+        ("qwen3_moe", "fp8-block", None),
+        ("qwen3_moe", "int4", None),
+        ("qwen3_moe", "nf4", None),
+        ("gpt_oss", "int8", None),  # whose experts stay float
+    ],
+)
+def test_experts(architecture, scheme, format, assert_as_in_memory, source):
+    tiny_model(architecture, dtype=torch.bfloat16).save_pretrained(source, max_shard_size="100kB")
+    assert_as_in_memory(scheme, format)
+
+
+@pytest.mark.parametrize(
+    ("is_fused", "cause"),
+    [(True, "the experts of model.layers.0.mlp.experts"), (False, "transformers stacks or splits")],
+)
+def test_route_through_memory(is_fused, cause, assert_as_in_memory, source):
+    tiny_model("mixtral").save_pretrained(source, save_original_format=not is_fused)
     with edited_tensors(source) as tensors:
         tensors["notes"] = torch.ones(3)
-    errors = assert_as_in_memory("int8", streamed=False).err
-    assert "cannot be streamed: model.layers.0.mlp.experts" in errors
+    errors = assert_as_in_memory("int8", streamed=False, skip=None if is_fused else "experts").err
+    assert f"cannot be streamed: {cause}" in errors
     assert errors.count("does not use tensor notes") == 1
 
 
@@ -181,8 +211,9 @@ def test_memory_and_then_a_kill(quantize, source, tmp_path):
     command = [sys.executable, "-m", "cli.measured_conversion", tmp_path]
     child = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert child.returncode == -signal.SIGKILL, child.stderr
-    for peak in json.loads((tmp_path / "peaks.json").read_text()):
-        assert 0 < peak < 2 * shard_bytes
+    peak, larger_peak = json.loads((tmp_path / "peaks.json").read_text())
+    assert 0 < peak < 2 * shard_bytes
+    assert 0 < larger_peak < min(2 * shard_bytes, peak + shard_bytes / 2)
 
     [left] = tmp_path.glob("out*")
     assert left.name.startswith("out.partial-")

@@ -39,10 +39,12 @@ MODELS = {
     "bf16": lambda: quantized(scheme="int4", **SIZES, dtype=torch.bfloat16),
     "tied": lambda: quantized("qwen3", **SIZES, tie_word_embeddings=True),
     "fused": lambda: quantized("phi3", **SIZES),
+    "float experts": lambda: narrowbit.quantize(tiny_model("mixtral"), "int8", skip=["experts"]),
+    "experts": lambda: narrowbit.quantize(tiny_model("mixtral"), "int8"),
     "odd width": lambda: quantized(intermediate_size=161),
     "one head": lambda: quantized(num_key_value_heads=1),
 }
-MATCHING = [*SCHEMES, *FOREIGN, "bf16", "tied", "fused"]
+MATCHING = [*SCHEMES, *FOREIGN, "bf16", "tied", "fused", "float experts"]
 MLP = "model.layers.*.mlp"
 MLP_ONLY = {
     **{f"{MLP}.{name}_proj": "colwise_gather_output" for name in ("gate", "up")},
@@ -51,11 +53,13 @@ MLP_ONLY = {
 REFUSED = {
     "odd width": ("odd width", {}, "layers.0.mlp.gate_proj: 2 processes cannot share 161 features"),
     "one head": ("one head", {}, "layers.0.self_attn.k_proj: 2 processes cannot share 1 head"),
+    "experts": ("experts", {}, "layers.0.mlp.experts: its experts are quantized"),
     "style": (
         "int8",
         {"tp_size": 2, "tp_plan": {f"{MLP}.up_proj": "packed_colwise"}},
         "layers.0.mlp.up_proj: its style is packed_colwise",
     ),
+    "module": ("int8", {"tp_size": 2, "tp_plan": {MLP: "all_reduce"}}, "a module around it"),
     "pipeline": ("int8", {"pp_size": 2}, "sets pp_size"),
     "fsdp": ("int8", {"fsdp_size": 2}, "sets fsdp_size"),
     "on load": ("float", {"on_load": "int8"}, "NarrowbitConfig does not support tensor"),

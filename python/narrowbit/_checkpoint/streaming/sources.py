@@ -1,12 +1,15 @@
 """Finds the stored tensor behind each tensor of a model that was loaded onto the meta device."""
 
 import hashlib
+from collections.abc import Iterable, Mapping
 
 import torch
 from transformers import PreTrainedModel
 
+from narrowbit._checkpoint.experts import held_by_expert
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._checkpoint.names import Placement
+from narrowbit._nn.float_experts import projections_of
 
 
 def find_sources(model: PreTrainedModel, placement: Placement) -> dict[str, StoredTensor]:
@@ -15,6 +18,20 @@ def find_sources(model: PreTrainedModel, placement: Placement) -> dict[str, Stor
     state = model.state_dict(keep_vars=True)
     stored = {id(state[key]): tensor for key, tensor in placement.direct.items()}
     return {key: stored[id(tensor)] for key, tensor in state.items() if id(tensor) in stored}
+
+
+def find_experts_sources(
+    model: PreTrainedModel, paths: Iterable[str], stored: Mapping[str, StoredTensor]
+) -> dict[str, dict[str, StoredTensor]]:
+    """For those of the experts at `paths` that are stored as the layers which they will become."""
+    held, sources = held_by_expert(model, stored), {}
+    projections = projections_of(model) if held else ()
+    for path in held.keys() & paths:
+        count = len(next(model.get_submodule(path).parameters()))
+        names = {f"{expert}.{name}.weight" for expert in range(count) for name in projections}
+        if held[path].keys() == names:
+            sources[path] = {f"{path}.{name}": tensor for name, tensor in held[path].items()}
+    return sources
 
 
 def _tie_duplicates(model: PreTrainedModel, placement: Placement) -> None:

@@ -17,38 +17,47 @@ from narrowbit._checkpoint.files import read_headers
 from narrowbit._checkpoint.formats import Writer, choose_writer
 from narrowbit._checkpoint.layout import describe
 from narrowbit._checkpoint.streaming.shards import write_shards
-from narrowbit._checkpoint.streaming.sources import find_sources
+from narrowbit._checkpoint.streaming.sources import find_experts_sources, find_sources
 from narrowbit._nn import QuantizedLinear
-from narrowbit._nn.float_layers import is_float_linear
+from narrowbit._quantize.selection import Selection
 from narrowbit.ops._arguments import dtype_name
 
 _MAX_SHARD_BYTES = 10**9
 
 
 class Stream:
-    """Takes a float model that `load` has put on the meta device, and the files that it came from.
+    """Takes a float model from `load_empty`, its files, and what will be quantized.
 
     Quantize and save the model as any other, with `write` as the way to write it. So the layers,
     names, dtypes and config are chosen by the same code as for a model in memory.
     """
 
-    def __init__(self, model: PreTrainedModel, files: list[Path]) -> None:
-        self._model = model
-        self._placement = names.place(model, read_headers(files))
+    def __init__(self, model: PreTrainedModel, files: list[Path], selection: Selection) -> None:
+        stored = read_headers(files)
+        self._model, self._selection = model, selection
+        self._placement = names.place(model, stored)
         self._sources = find_sources(model, self._placement)
-        self._float_layers = {p: m for p, m in model.named_modules() if is_float_linear(m)}
+        self._experts = find_experts_sources(model, selection.experts, stored)
+        self._float_layers = dict(selection.layers)
+        for path, sources in self._experts.items():
+            dtype = next(selection.experts[path].parameters()).dtype
+            like = torch.nn.Linear(1, 1, device="meta", dtype=dtype)
+            self._float_layers |= dict.fromkeys(map(names.layer_path, sources), like)
+            self._sources |= sources
         # Half, which leaves the rest of one source shard's worth for the layer in hand.
         half = max(file.stat().st_size for file in files) // 2
         self._shard_bytes = min(half, _MAX_SHARD_BYTES) if len(files) > 1 else _MAX_SHARD_BYTES
 
     def obstacle(self) -> str | None:
         """Why the result would not be that of quantizing the model in memory."""
-        if experts := describe(self._model).float_experts:
-            return f"{experts[0].names[0]} holds its experts in one 3-D tensor"
-        if reshaped := self._placement.reshaped:
+        if fused := self._selection.experts.keys() - self._experts.keys():
+            return f"the experts of {min(fused)} are not stored one by one"
+        found = {tensor.name for tensor in self._sources.values()}
+        if reshaped := [tensor for tensor in self._placement.reshaped if tensor.name not in found]:
             return f"transformers stacks or splits tensor {reshaped[0].name} while loading"
-        if missing := self._saved_state().keys() - self._sources.keys():
-            return f"transformers makes tensor {min(missing)} while loading"
+        missing = self._saved_state().keys() - self._sources.keys()
+        if made := [key for key in missing if names.layer_path(key) not in self._experts]:
+            return f"transformers makes tensor {min(made)} while loading"
         parts = ("weight", "weight_scale")
         keys = (f"{path}.{part}" for path in self._float_layers for part in parts)
         if names.saved_paths(self._model, keys) is None:
