@@ -21,6 +21,8 @@ from narrowbit._checkpoint.files import (
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.placeholders import fit_placeholder, linear_layers, replace_layers
+from narrowbit._checkpoint.problems import about
+from narrowbit._nn import QuantizedLinear
 
 _QUANTIZATION_NAME = re.compile(
     r"(^|\.)((weight|input|output|activation|kv|[qkv])_(global_)?(scale|zero_point)\w*"
@@ -75,23 +77,29 @@ def _place_layers(model: PreTrainedModel, contents: Contents, where: Path) -> No
     placement.direct = {k: t for k, t in placement.direct.items() if t.name not in own}
     placement.unused = {k: t for k, t in placement.unused.items() if t.name not in own}
     for layer, coding in contents.codings.items():
-        path, empty = layer.names[0], modules[layer.names[0]]
-        wanted = empty.state_dict()
-        coding.check_headers(layer, where)
-        tensors = coding.to_layer(layer, wanted)
-        derived = empty._storage.derived(empty.weight).keys()
-        for name in sorted(
-            wanted.keys() - tensors.keys() - derived - empty._storage.constants("meta").keys()
-        ):
-            file = next((tensor.file for tensor in tensors.values()), where)
-            raise CheckpointError(
-                f"{file}: tensor {layer.names[-1]}.{name} is missing; "
-                f"config.json makes that layer {coding.scheme.name}"
-            )
-        fit_placeholder(empty, tensors)
-        for name, tensor in tensors.items():
-            is_taken = name in wanted and name not in derived
-            (placement.direct if is_taken else placement.unused)[f"{path}.{name}"] = tensor
+        with about(path := layer.names[0]):
+            _place_layer(layer, coding, modules[path], placement, where)
+
+
+def _place_layer(
+    layer: Layer, coding: Coding, empty: QuantizedLinear, placement: names.Placement, where: Path
+) -> None:
+    path, wanted = layer.names[0], empty.state_dict()
+    coding.check_headers(layer, where)
+    tensors = coding.to_layer(layer, wanted)
+    derived = empty._storage.derived(empty.weight).keys()
+    for name in sorted(
+        wanted.keys() - tensors.keys() - derived - empty._storage.constants("meta").keys()
+    ):
+        file = next((tensor.file for tensor in tensors.values()), where)
+        raise CheckpointError(
+            f"{file}: tensor {layer.names[-1]}.{name} is missing; "
+            f"config.json makes that layer {coding.scheme.name}"
+        )
+    fit_placeholder(empty, tensors)
+    for name, tensor in tensors.items():
+        is_taken = name in wanted and name not in derived
+        (placement.direct if is_taken else placement.unused)[f"{path}.{name}"] = tensor
 
 
 def _sort_unused(model: PreTrainedModel, contents: Contents, reading: Reading) -> None:
@@ -103,14 +111,15 @@ def _sort_unused(model: PreTrainedModel, contents: Contents, reading: Reading) -
         if found or unapplied in reading.unapplied:
             contents.unapplied.append(unapplied.what)
     ignored = model._keys_to_ignore_on_load_unexpected or ()
-    for key, tensor in list(unused.items()):
+    for key in list(unused):
         in_quantized_layer = names.layer_path(key) in layers
         if key.endswith("_zero_point") and in_quantized_layer:  # of a symmetric scheme
             contents.zeros[key] = unused.pop(key)
         elif any(re.search(pattern, key) for pattern in ignored):
             continue
         elif in_quantized_layer or _QUANTIZATION_NAME.search(key):
-            raise tensor.stray()
+            with about(names.layer_path(key)):
+                raise unused.pop(key).stray()
 
 
 def _check_headers(model: PreTrainedModel, placement: names.Placement) -> None:
@@ -118,4 +127,5 @@ def _check_headers(model: PreTrainedModel, placement: names.Placement) -> None:
     for key, tensor in placement.direct.items():
         own = wanted[key]
         is_typed = own.is_floating_point() or names.layer_path(key) in layers
-        tensor.check_header(stored_dtypes(own.dtype) if is_typed else None, own.shape)
+        with about(names.layer_path(key)):
+            tensor.check_header(stored_dtypes(own.dtype) if is_typed else None, own.shape)

@@ -12,6 +12,7 @@ import typer
 from narrowbit._cli.bench import BenchCommand, bench
 from narrowbit._cli.doctor import doctor
 from narrowbit._cli.generate import generate
+from narrowbit._cli.inspect import inspect
 from narrowbit._cli.quantize import quantize
 
 _BAD_INPUT = 2
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command()(quantize)
 app.command()(generate)
+app.command()(inspect)
 app.command(cls=BenchCommand)(bench)
 app.command()(doctor)
 
