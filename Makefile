@@ -2,12 +2,14 @@
 # make test    C++ tests, the C++ example against the installed package, Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   build a wheel into dist/
+# make round-trips   exchange checkpoints with amd-quark and other producers, in .venv-producers
 #
 # CUDA kernels are built when nvcc is found; NARROWBIT_CUDA=OFF leaves them out. They are compiled
 # once, in build/python, which the install, the wheel and clang-tidy share.
 
 PYTHON ?= python3
 VENV ?= .venv
+PRODUCERS_VENV ?= .venv-producers
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NARROWBIT_CUDA ?= AUTO
 PYTEST_FLAGS ?=
@@ -26,7 +28,7 @@ BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/python
 CPP_FOLDERS := $(wildcard benchmarks bindings examples include src tests)
 
 .PHONY: demo install test test-cpp test-example test-python test-peers configure-cpp wheel clean
-.PHONY: lint lint-format lint-tidy lint-python
+.PHONY: round-trips run-round-trips lint lint-format lint-tidy lint-python
 # The targets share one environment and two build folders; each build is parallel inside.
 .NOTPARALLEL:
 
@@ -80,6 +82,22 @@ test-python: install $(VENV)/check-tools.stamp
 test-peers: install
 	$(if $(PEER_CHECK),,$(error name the script with PEER_CHECK=...))
 	"$(BIN)/python" "$(PEER_CHECK)"
+
+# The producers pin older releases than the other targets use, so they have their own environment.
+round-trips:
+	$(MAKE) VENV="$(PRODUCERS_VENV)" run-round-trips
+
+$(VENV)/producers.stamp: $(VENV)/build-tools.stamp $(wildcard tests/round_trips/requirements*.txt)
+	$(PIP) install --quiet --requirement tests/round_trips/requirements.txt
+	$(PIP) install --quiet --no-deps --requirement tests/round_trips/requirements-no-deps.txt
+	touch $@
+
+# Nothing here uses a GPU, so this builds the CPU kernels alone.
+run-round-trips: $(VENV)/producers.stamp
+	NARROWBIT_CUDA=OFF $(PIP) install --quiet --no-build-isolation \
+	  --config-settings=build-dir=build/producers .
+	"$(BIN)/python" -m pytest -s tests/round_trips $(PYTEST_FLAGS)
+	"$(BIN)/python" tests/round_trips/generation_speed.py build/quark-int8
 
 lint: lint-format lint-python lint-tidy
 
