@@ -22,6 +22,7 @@ set(portable_kernels
   src/cuda/heads/token_groups.cu
   src/cuda/matmul/four_bit_general.cu
   src/cuda/matmul/four_bit_sliced.cu
+  src/cuda/matmul/grouped.cu
   src/cuda/matmul/sm80.cu
   src/cuda/quantize/blocks.cu
   src/cuda/quantize/rows.cu

@@ -3,27 +3,12 @@
 #include <bit>
 #include <stdexcept>
 
+#include "cuda/carver.hpp"
+
 namespace narrowbit::cuda {
 namespace {
 
 constexpr std::int64_t kBandBytes = std::int64_t{12} << 20;
-
-class Carver {
- public:
-  explicit Carver(void* memory) : memory_(static_cast<char*>(memory)) {}
-
-  template <class T>
-  void take(T*& part, std::int64_t count) {
-    part = memory_ == nullptr || count == 0 ? nullptr : reinterpret_cast<T*>(memory_ + used_);
-    used_ += round_up(count * std::int64_t{sizeof(T)}, Attention::kWorkspaceAlignment);
-  }
-
-  [[nodiscard]] std::size_t used() const { return used_; }
-
- private:
-  char* memory_;
-  std::size_t used_ = 0;
-};
 
 int slots(const Attention& problem, const AttentionPlan& plan, std::int64_t tokens, int size) {
   return static_cast<int>(problem.is_packed() ? tokens / size + plan.sequences

@@ -7,12 +7,12 @@ namespace narrowbit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// A warp takes 32 of the smallest blocks, so that each lane decodes one scale.
+// A warp takes 32 blocks of 32, so that each lane decodes one scale; or two of NVFP4.
 constexpr int kRuns = 4;
 constexpr int kLaneValues = kRuns * kRunLength;
 constexpr int kWarpValues = kWarpSize * kLaneValues;
 
-template <class Format>
+template <class Format, bool HalfBlocks>
 __global__ void __launch_bounds__(kThreads)
     dequantize_four_bit(const __grid_constant__ FourBitDequantization problem, bool aligned) {
   const FourBitValues& values = problem.values;
@@ -37,15 +37,21 @@ __global__ void __launch_bounds__(kThreads)
   for (int run = 0; run < kRuns; ++run) words[run] = __ldcs(source + run * kWarpSize);
   const std::int64_t block = (first + lane * kLaneValues) >> values.block_shift;
   const float scale = values.scale(block);
+  const float second_scale = HalfBlocks ? values.scale(block + 1) : 0;
   const float zero_point = values.zero_point(block);
 
   auto* target = reinterpret_cast<Chunk<Format>*>(out + first) + lane;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     const int holder = (run * kWarpSize + lane) / kRuns;
+    float own_scale = __shfl_sync(kWholeWarp, scale, holder);
+    if constexpr (HalfBlocks) {
+      const float second = __shfl_sync(kWholeWarp, second_scale, holder);
+      if (lane % kRuns >= kRuns / 2) own_scale = second;
+    }
     float decoded[kRunLength];
     decode_run(words[run], values.high_first(), table, __shfl_sync(kWholeWarp, zero_point, holder),
-               __shfl_sync(kWholeWarp, scale, holder), decoded);
+               own_scale, decoded);
     target[run * kWarpSize] = Chunk<Format>::encode(decoded);
   }
 }
@@ -56,7 +62,11 @@ void run(const FourBitDequantization& problem, Queue queue) {
   const dim3 grid(ceil_div(problem.count, kThreads * kLaneValues));
   const bool aligned = is_aligned(problem.values.codes, 4) && is_aligned(problem.out, 16);
   dispatch_float(problem.out_dtype, [&]<class Format>(Format) {
-    launch<dequantize_four_bit<Format>>({grid, kThreads}, queue, problem, aligned);
+    if (problem.values.format == FourBitFormat::Nvfp4) {
+      launch<dequantize_four_bit<Format, true>>({grid, kThreads}, queue, problem, aligned);
+    } else {
+      launch<dequantize_four_bit<Format, false>>({grid, kThreads}, queue, problem, aligned);
+    }
   });
 }
 

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/launch.cuh"
+#include "cuda/matmul/row_groups.hpp"
 #include "cuda/ptx/convert.cuh"
 #include "problems/matmul.hpp"
 
@@ -13,6 +14,15 @@ namespace narrowbit::cuda {
 struct TileOrigin {
   std::int64_t token;
   std::int64_t channel;
+};
+
+// Where a tile's operands start, and where its results go.
+struct TilePlace {
+  TileOrigin origin;
+  int tokens;
+  std::int64_t first_column;
+  std::int64_t columns;  // of the output
+  const int* rows;       // of the output, for each token; null if they are the tokens' own
 };
 
 // A tile's scales and bias in shared memory, fetched early so that the epilogue waits for nothing.
@@ -64,7 +74,7 @@ struct SumTile {
 
 // Writes a tile, four channels at a time. `total(token, quad)` adds up the parts of K.
 template <int Channels, int Tokens, class Total>
-__device__ void write_tile(const Matmul& problem, TileOrigin origin,
+__device__ void write_tile(const Matmul& problem, const TilePlace& place,
                            const EpilogueTerms<Channels, Tokens>& terms, int thread, int threads,
                            Total total) {
   constexpr int kQuads = Channels / 4;
@@ -72,17 +82,16 @@ __device__ void write_tile(const Matmul& problem, TileOrigin origin,
   const int bytes = out.dtype == DType::Float32 ? 4 : 2;
   const bool aligned = out.column_stride == 1 && out.row_stride % 4 == 0 &&
                        reinterpret_cast<std::uintptr_t>(out.data) % (4 * bytes) == 0;
-  const int tokens = smaller<std::int64_t>(problem.m - origin.token, Tokens);
   // `threads` is a multiple of kQuads, so a thread keeps its channels.
   const int quad = thread % kQuads;
-  const std::int64_t column = origin.channel + 4 * quad;
-  if (column >= problem.n) return;
+  const std::int64_t column = place.first_column + 4 * quad;
+  if (column >= place.columns) return;
   const auto scales = reinterpret_cast<const Quad<float>*>(terms.channel_scales)[quad];
   const auto bias = reinterpret_cast<const Quad<float>*>(terms.bias)[quad];
 
 #pragma unroll 2
-  for (int token = thread / kQuads; token < tokens; token += threads / kQuads) {
-    const std::int64_t row = origin.token + token;
+  for (int token = thread / kQuads; token < place.tokens; token += threads / kQuads) {
+    const std::int64_t row = place.rows == nullptr ? place.origin.token + token : place.rows[token];
     const auto sums = total(token, quad);
     float values[4];
 #pragma unroll
@@ -103,10 +112,10 @@ __device__ void write_tile(const Matmul& problem, TileOrigin origin,
     }
 
     void* address = static_cast<char*>(out.data) + out.offset(row, column) * bytes;
-    if (!aligned || column + 4 > problem.n) {
+    if (!aligned || column + 4 > place.columns) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (column + i < problem.n)
+        if (column + i < place.columns)
           store_float(address, out.dtype, i * out.column_stride, values[i]);
       }
     } else if (out.dtype == DType::Float32) {
@@ -128,7 +137,27 @@ __device__ inline TileOrigin tile_origin(const Matmul& problem, unsigned tile, i
   return {std::int64_t{tile % token_tiles} * tokens, std::int64_t{tile / token_tiles} * channels};
 }
 
-inline std::int64_t tile_count(const Matmul& problem, int channels, int tokens) {
+__device__ inline TilePlace plain_place(const Matmul& problem, TileOrigin origin, int tokens) {
+  return {origin, static_cast<int>(smaller<std::int64_t>(problem.m - origin.token, tokens)),
+          origin.channel, problem.n, nullptr};
+}
+
+// Reads the table, so it must follow await_previous_kernel. A tile may reach into the next
+// expert's tokens and channels, whose sums are never written.
+__device__ inline TilePlace grouped_place(const RowGroups& groups, unsigned tile, int channels) {
+  const auto across = static_cast<unsigned>(ceil_div(groups.channels, channels));
+  const GroupTile group = groups.tiles[tile / across];
+  const std::int64_t column = std::int64_t{tile % across} * channels;
+  return {{group.first_token, group.expert * groups.channels + column},
+          group.tokens,
+          column,
+          groups.channels,
+          groups.out_rows + group.first_token};
+}
+
+inline std::int64_t tile_count(const Matmul& problem, int channels, int tokens,
+                               const RowGroups& groups = {}) {
+  if (groups.tiles != nullptr) return groups.tile_count * ceil_div(groups.channels, channels);
   return ceil_div(problem.m, tokens) * ceil_div(problem.n, channels);
 }
 

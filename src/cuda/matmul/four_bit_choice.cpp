@@ -9,9 +9,11 @@ namespace {
 
 constexpr int kBlockOverheadBytes = 1024;  // of shared memory, which CUDA keeps for each block
 
-// Their kernels number rows, columns and chunks in 32 bits.
+// Their kernels number rows, columns and chunks in 32 bits, and take one scale for a chunk, which
+// NVFP4 has two of.
 bool tensor_cores_support(const Matmul& problem) {
-  return problem.k > 0 && problem.k % kChunkDepth == 0 && problem.a.dtype != DType::Float32 &&
+  return problem.k > 0 && problem.k % kChunkDepth == 0 &&
+         problem.four_bit.format != FourBitFormat::Nvfp4 && problem.a.dtype != DType::Float32 &&
          tma_can_address(problem.a, problem.m, problem.k) &&
          tma_can_address(problem.weight, problem.n, problem.k / 2) &&
          problem.n * (problem.k / kChunkDepth) <= INT32_MAX;

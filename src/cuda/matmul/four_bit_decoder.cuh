@@ -89,6 +89,10 @@ class FourBitDecoder {
         stored_[i] = ptx::load_widened(static_cast<const std::uint8_t*>(values.scales) + blocks[i]);
         extra_[i] = bits_of(values.nested_scales[blocks[i] >> smaller(values.nested_shift, 31)]);
       }
+    } else if (values.scale_dtype == DType::UInt8) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        stored_[i] = ptx::load_widened(static_cast<const std::uint8_t*>(values.scales) + blocks[i]);
     } else if (values.scale_dtype == DType::Float32) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
@@ -119,6 +123,7 @@ class FourBitDecoder {
       for (int i = 0; i < 2; ++i) {
         scales[i] = float_from_bits(stored_[i] << (dtype == DType::BFloat16 ? 16 : 0));
         if (dtype == DType::Float16) scales[i] = Float16::decode(stored_[i]);
+        if (dtype == DType::UInt8) scales[i] = decode_e8m0(stored_[i]);
       }
     }
     window_.scales = ptx::pack_pair<Half>(scales[0], scales[1]);

@@ -32,6 +32,9 @@ __device__ void load_whole_runs(const FourBitValues& values, const float* table,
     case DType::UInt8:
       load_scales(DType::UInt8);
       break;
+    case DType::Float8E4M3:
+      load_scales(DType::Float8E4M3);
+      break;
     case DType::Float16:
       load_scales(DType::Float16);
       break;

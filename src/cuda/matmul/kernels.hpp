@@ -3,11 +3,14 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/matmul/plan.hpp"
+#include "cuda/matmul/row_groups.hpp"
 
 namespace narrowbit::cuda {
 
-void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue);
-void run_sm90_split(const Matmul& problem, const MatmulPlan& plan, Queue queue);
+void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue,
+              const RowGroups& groups = {});
+void run_sm90_split(const Matmul& problem, const MatmulPlan& plan, Queue queue,
+                    const RowGroups& groups = {});
 void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_sm90_four_bit(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_four_bit_sliced(const Matmul& problem, const MatmulPlan& plan, Queue queue);

@@ -111,12 +111,19 @@ struct WarpTile {
 // A second block on the multiprocessor multiplies while the first waits at its barrier.
 template <class Operands, class Tiles, bool BlockScales>
 __global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
-    sm80_matmul(const __grid_constant__ Matmul problem, bool weights_aligned, bool tokens_aligned) {
+    sm80_matmul(const __grid_constant__ Matmul problem, const RowGroups groups,
+                bool weights_aligned, bool tokens_aligned) {
   using Memory = Shared<Operands, Tiles>;
   extern __shared__ __align__(16) char shared_memory[];
   auto& shared = *reinterpret_cast<Memory*>(shared_memory);
-  const TileOrigin origin = tile_origin(problem, blockIdx.x, Tiles::kChannels, Tiles::kTokens);
+  const auto find_place = [&] {
+    if (groups.tiles != nullptr) return grouped_place(groups, blockIdx.x, Tiles::kChannels);
+    return plain_place(problem, tile_origin(problem, blockIdx.x, Tiles::kChannels, Tiles::kTokens),
+                       Tiles::kTokens);
+  };
   await_previous_kernel();
+  if (find_place().tokens == 0) return;
+  const TileOrigin origin = find_place().origin;
 
   shared.terms.load(problem, origin, threadIdx.x, kThreads);
 
@@ -155,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
     }
   }
   __syncthreads();
-  write_tile(problem, origin, shared.terms, threadIdx.x, kThreads, [&](int token, int quad) {
+  write_tile(problem, find_place(), shared.terms, threadIdx.x, kThreads, [&](int token, int quad) {
     auto total = shared.parts[0].quads[token][quad];
 #pragma unroll
     for (int part = 1; part < Tiles::kDepthWarps; ++part)
@@ -165,36 +172,38 @@ __global__ void __launch_bounds__(kThreads, BlockScales ? 1 : 2)
 }
 
 template <class Operands, class Tiles, bool BlockScales>
-void launch_tiles(const Matmul& problem, Queue queue) {
-  const dim3 grid(tile_count(problem, Tiles::kChannels, Tiles::kTokens));
+void launch_tiles(const Matmul& problem, Queue queue, const RowGroups& groups) {
+  const dim3 grid(checked_grid(tile_count(problem, Tiles::kChannels, Tiles::kTokens, groups)));
   launch<sm80_matmul<Operands, Tiles, BlockScales>>(
-      {grid, kThreads, sizeof(Shared<Operands, Tiles>)}, queue, problem,
+      {grid, kThreads, sizeof(Shared<Operands, Tiles>)}, queue, problem, groups,
       has_aligned_rows(problem.weight), has_aligned_rows(problem.a));
 }
 
 template <class Operands, bool BlockScales = false>
-void launch_operands(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
+void launch_operands(const Matmul& problem, const MatmulPlan& plan, Queue queue,
+                     const RowGroups& groups) {
   if constexpr (!BlockScales && std::is_same_v<typename Operands::Sum, float>) {
-    if (problem.scales_vary_along_k()) return launch_operands<Operands, true>(problem, plan, queue);
+    if (problem.scales_vary_along_k())
+      return launch_operands<Operands, true>(problem, plan, queue, groups);
   }
   if (plan.tokens == FewTokens::kTokens) {
-    launch_tiles<Operands, FewTokens, BlockScales>(problem, queue);
+    launch_tiles<Operands, FewTokens, BlockScales>(problem, queue, groups);
   } else {
-    launch_tiles<Operands, ManyTokens, BlockScales>(problem, queue);
+    launch_tiles<Operands, ManyTokens, BlockScales>(problem, queue, groups);
   }
 }
 
 }  // namespace
 
-void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
+void run_sm80(const Matmul& problem, const MatmulPlan& plan, Queue queue, const RowGroups& groups) {
   const bool int8 = problem.weight.dtype == DType::Int8;
   if (!problem.is_weight_only()) {
-    return int8 ? launch_operands<Int8Operands>(problem, plan, queue)
-                : launch_operands<DecodedOperands<Fp8, Fp8>>(problem, plan, queue);
+    return int8 ? launch_operands<Int8Operands>(problem, plan, queue, groups)
+                : launch_operands<DecodedOperands<Fp8, Fp8>>(problem, plan, queue, groups);
   }
   dispatch_float(problem.a.dtype, [&]<class Token>(Token) {
-    int8 ? launch_operands<DecodedOperands<Token, Int8>>(problem, plan, queue)
-         : launch_operands<DecodedOperands<Token, Fp8>>(problem, plan, queue);
+    int8 ? launch_operands<DecodedOperands<Token, Int8>>(problem, plan, queue, groups)
+         : launch_operands<DecodedOperands<Token, Fp8>>(problem, plan, queue, groups);
   });
 }
 

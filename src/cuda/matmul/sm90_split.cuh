@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "cuda/matmul/sm90_pipeline.cuh"
+#include "cuda/ptx/load.cuh"
 
 namespace narrowbit::cuda {
 
@@ -52,7 +53,8 @@ __device__ Quad<Sum> sum_over_cluster(const SumTile<Sum, Channels, Tokens>* part
 template <class Operands, int Channels, int Tokens, int Crews>
 __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident<Channels, Tokens>)
     sm90_split_matmul(const __grid_constant__ OperandMaps maps,
-                      const __grid_constant__ Matmul problem, const MatmulPlan plan) {
+                      const __grid_constant__ Matmul problem, const MatmulPlan plan,
+                      const __grid_constant__ RowGroups groups) {
   using Sum = typename Operands::Sum;
   using Ring = Pipeline<Operands, Channels, Tokens, false>;
   constexpr int kConsumerWarps = Ring::kConsumerWarps * Crews;
@@ -68,17 +70,22 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
   Ring ring(header, tables + Operands::kStage.table_bytes, plan.stages, crew * plan.stages);
 
   const int rank = blockIdx.x % plan.splits;
-  const TileOrigin origin = within_tokens<Tokens>(
-      problem, tile_origin(problem, blockIdx.x / plan.splits, Channels, Tokens));
+  const unsigned tile = blockIdx.x / plan.splits;
+  TilePlace place = plain_place(
+      problem, within_tokens<Tokens>(problem, tile_origin(problem, tile, Channels, Tokens)),
+      Tokens);
   const int blocks = ceil_div(problem.k, kStageDepth);
   const int first_block = blocks * (rank * Crews + crew) / (plan.splits * Crews);
   const int end_block = blocks * (rank * Crews + crew + 1) / (plan.splits * Crews);
 
   admit_next_kernel();
   if (produces && threadIdx.x % kWarpSize == 0) maps.prefetch(), ring.init_barriers();
-  touch_parameters(problem);
+  touch_parameters(problem), touch_parameters(groups);
   __syncthreads();
   await_previous_kernel();
+  if (groups.tiles != nullptr) place = grouped_place(groups, tile, Channels);
+  if (place.tokens == 0) return;
+  const TileOrigin origin = place.origin;
 
   if (produces) {
     for (int block = first_block; block < end_block; ++block)
@@ -88,6 +95,8 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
     Operands operands = start_product<Operands>(
         problem, {tables, kConsumers, static_cast<int>(origin.channel), row, first_block});
     header.terms.load(problem, origin, threadIdx.x, kConsumers);
+    if (place.rows != nullptr && threadIdx.x < place.tokens)
+      ptx::prefetch_to_l1(place.rows + threadIdx.x);
     Sum sums[Tokens / 2] = {};
     operands.multiply(ring, row / kWarpgroupChannels, end_block - first_block, plan, sums);
     ptx::sync_threads(1, kConsumers);  // the sums overwrite the tables and the rings
@@ -98,7 +107,7 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
   if (plan.splits == 1) {
     __syncthreads();
     if (produces) return;
-    return write_tile(problem, origin, header.terms, threadIdx.x, kConsumers,
+    return write_tile(problem, place, header.terms, threadIdx.x, kConsumers,
                       [&](int token, int quad) {
                         Quad<Sum> total = parts[0].quads[token][quad];
 #pragma unroll
@@ -108,7 +117,7 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
   }
   ptx::sync_cluster();
   if (!produces) {
-    write_tile(problem, origin, header.terms, rank * kConsumers + threadIdx.x,
+    write_tile(problem, place, header.terms, rank * kConsumers + threadIdx.x,
                plan.splits * kConsumers, [&](int token, int quad) {
                  return sum_over_cluster<Crews>(parts, plan.splits, token, quad);
                });
@@ -117,14 +126,16 @@ __global__ void __launch_bounds__(kSplitThreads<Channels, Crews>, kLeastResident
 }
 
 template <class Operands, int Channels, int Tokens, int Crews = 1>
-bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
+bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queue,
+                       const RowGroups& groups = {}) {
   if (plan.channels != Channels || plan.tokens != Tokens || plan.crews != Crews ||
       plan.splits * Crews > kSm90MaxSplits)
     return false;
-  const LaunchShape shape{dim3(tile_count(problem, Channels, Tokens) * plan.splits),
+  const LaunchShape shape{checked_grid(tile_count(problem, Channels, Tokens, groups) * plan.splits),
                           kSplitThreads<Channels, Crews>, shared_bytes(problem, plan), plan.splits};
   launch<sm90_split_matmul<Operands, Channels, Tokens, Crews>>(
-      shape, queue, OperandMaps(problem, Operands::kStage, Channels, Tokens, false), problem, plan);
+      shape, queue, OperandMaps(problem, Operands::kStage, Channels, Tokens, false), problem, plan,
+      groups);
   return true;
 }
 

@@ -74,6 +74,11 @@ int ring_stages(const Matmul& problem, const MatmulPlan& plan, const Hardware& h
   return shares ? when_shared : fitting(kSm90SharedBytes);
 }
 
+MatmulPlan sm80_plan(std::int64_t tokens) {
+  return tokens <= 64 ? MatmulPlan{MatmulKernel::Sm80, 32, 16}
+                      : MatmulPlan{MatmulKernel::Sm80, 128, 128};
+}
+
 MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
   MatmulPlan best{MatmulKernel::Sm90Split, 64, 16};
   double best_time = std::numeric_limits<double>::infinity();
@@ -104,11 +109,19 @@ MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
 
 MatmulPlan choose_matmul_plan(const Matmul& problem, const Hardware& hardware) {
   if (problem.is_four_bit()) return choose_four_bit_plan(problem, hardware);
-  if (!hardware.hopper || !sm90_supports(problem)) {
-    return problem.m <= 64 ? MatmulPlan{MatmulKernel::Sm80, 32, 16}
-                           : MatmulPlan{MatmulKernel::Sm80, 128, 128};
-  }
+  if (!hardware.hopper || !sm90_supports(problem)) return sm80_plan(problem.m);
   return choose_sm90_plan(problem, hardware);
+}
+
+MatmulPlan choose_grouped_plan(const Matmul& problem, std::int64_t experts,
+                               const Hardware& hardware) {
+  // Routing is uneven, and an expert that needs a second tile has its weight read twice.
+  const std::int64_t tokens = ceil_div(2 * problem.m, experts);
+  if (!hardware.hopper || !sm90_supports(problem)) return sm80_plan(tokens);
+  const auto width =
+      static_cast<int>(std::bit_ceil<std::uint64_t>(clamped<std::int64_t>(tokens, 16, 128)));
+  // An expert's K is short, so several small blocks on a multiprocessor hide each other's epilogue.
+  return {MatmulKernel::Sm90Split, 64, width, width == 128 ? 3 : 4, 1, kPromotionBlocks};
 }
 
 }  // namespace narrowbit::cuda

@@ -1,5 +1,7 @@
 """`grouped_matmul`, expert by expert against plain PyTorch."""
 
+import re
+
 import pytest
 import torch
 
@@ -239,7 +241,7 @@ def test_graph_replay_follows_new_routes(gpu_backend, tokens):
 @each_code
 def test_the_kernel_is_named(backend, code):
     name = ops.grouped_matmul_kernel(**operands((5, 2, 3, 16, 32), code, backend))
-    assert ("int8" if code == torch.int8 else "fp8") in name
+    assert re.search("int8" if code == torch.int8 else "fp8|float8", name)
 
 
 @pytest.mark.parametrize(
