@@ -46,6 +46,7 @@ class Strip {
         skip();
         continue;
       }
+      if (cover == TileCover::Mixed) MaskReader(problem_, block_, tile).prefetch();
       float decays[2];
       Fp8Weights weights;
       weigh(stage.slot, tile, tile < whole, cover == TileCover::Mixed, weights, decays);

@@ -24,7 +24,10 @@ struct Handover {
     for (int slot = 0; slot < Size; ++slot)
       filled[slot].init(1), drained[slot].init(consumer_warps);
   }
-  __device__ void await_drained(Cursor cursor) { drained[cursor.slot].wait(cursor.phase ^ 1); }
+  __device__ void await_drained(Cursor cursor) {
+    drained[cursor.slot].wait(cursor.phase ^ 1);
+    __syncwarp();  // a lane that fell a phase behind would wait for ever
+  }
   __device__ void await_filled(Cursor cursor) { filled[cursor.slot].wait(cursor.phase); }
   __device__ void release(Cursor cursor) {
     __syncwarp();

@@ -10,18 +10,33 @@ inline constexpr int kLaneScores = 2 * kLaneKeys;
 
 __device__ constexpr int score_index(int half, int key) { return key / 2 * 4 + 2 * half + key % 2; }
 
+__device__ inline int own_first_key(int tile) { return tile * kTileKeys + quad_lane() * kLaneKeys; }
+
 // Adds the mask's biases to a lane's scores.
 class MaskReader {
  public:
-  __device__ MaskReader(const Attention& problem, const QueryBlock& block, int first_key)
-      : mask_(problem.mask), block_(block), first_key_(first_key) {}
+  __device__ MaskReader(const Attention& problem, const QueryBlock& block, int tile)
+      : mask_(problem.mask), block_(block), first_key_(own_first_key(tile)) {}
 
   __device__ void add_to(float (&scores)[kLaneScores]) const {
     if (mask_.dtype == DType::UInt8) return add_from<std::uint8_t>(scores);
     mask_.dtype == DType::Float32 ? add_from<float>(scores) : add_from<std::uint16_t>(scores);
   }
 
+  __device__ void prefetch() const {
+    if (first_key_ >= block_.keys) return;
+    const int bytes = mask_.dtype == DType::UInt8 ? 1 : mask_.dtype == DType::Float32 ? 4 : 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      ptx::prefetch_to_l1(static_cast<const char*>(mask_.data) + offset(half) * bytes);
+  }
+
  private:
+  __device__ std::int64_t offset(int half) const {
+    const int query = block_.first_query + smaller(own_query(half), block_.queries - 1);
+    return mask_.offset(block_.batch, block_.head, query, first_key_);
+  }
+
   template <class Element>
   __device__ void add_from(float (&scores)[kLaneScores]) const {
     constexpr int kRun = 16 / sizeof(Element);
@@ -30,9 +45,7 @@ class MaskReader {
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = block_.first_query + smaller(own_query(half), block_.queries - 1);
-      const Element* row = static_cast<const Element*>(mask_.data) +
-                           mask_.offset(block_.batch, block_.head, query, first_key_);
+      const Element* row = static_cast<const Element*>(mask_.data) + offset(half);
       const int count = block_.keys - first_key_;
       const auto add = [&](int key, Element element) {
         add_one(scores[score_index(half, key)], element);
@@ -107,14 +120,13 @@ class Softmax {
       find_references(sums, terms, decays);
       weights.set_powers(sums, terms.scales, {-exponent(0), -exponent(1)});
     } else {
-      const int first_key = tile * kTileKeys + quad_lane() * kLaneKeys;
       float scores[kLaneScores];
 #pragma unroll
       for (int i = 0; i < kLaneScores; ++i)
         scores[i] = static_cast<float>(sums[i]) * terms.scales[i / 2 % 2];
-      if (is_mixed) MaskReader(problem, block, first_key).add_to(scores);
+      if (is_mixed) MaskReader(problem, block, tile).add_to(scores);
       if (tile >= block.tiles_whole_from(own_query(0) / 16 * 16))
-        hide_beyond_edge(block, first_key, scores);
+        hide_beyond_edge(block, own_first_key(tile), scores);
       weigh_scores(terms, decays, scores);
       weights.set(scores);
     }
