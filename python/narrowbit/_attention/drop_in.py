@@ -55,12 +55,11 @@ def try_attention(
     grouped: bool,
 ) -> Tensor | None:
     """Our kernel's result, or None if PyTorch's should run."""
-    if not (_is_plain(query) and _is_plain(key)):
-        return _decline("the query or the key is not a plain tensor of tokens")
+    if not (_is_plain(query) and _is_plain(key) and _is_plain(value)):
+        return _decline("the query, the key or the value is not a plain tensor of tokens")
     dtype = _autocast_dtype(query)
     if not (
-        profitable.is_faster(query, key, dtype, mask is not None, is_causal)
-        or profitable.is_forced()
+        profitable.is_faster(query, key, value, mask, dtype, is_causal) or profitable.is_forced()
     ):
         return _decline("8 bits would be slower")
     if reason := _why_not_these_tensors(query, key, value, mask) or _why_not_these_options(
@@ -71,6 +70,8 @@ def try_attention(
     if leading is None:
         return _decline("the shapes do not fit each other in a way that the kernel takes")
 
+    if mask is not None:
+        mask = mask.to(_autocast_dtype(mask))  # which may turn its lowest value into -inf
     batch, heads = leading[:-1], leading[-1]
     key_heads = max(_heads(key), _heads(value))
     operands = (

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from narrowbit._attention import hopper_times
 from narrowbit._library import native
 
 _VARIABLE = "NARROWBIT_ATTENTION_PATH"
@@ -24,12 +25,31 @@ def is_forced() -> bool:
 
 
 def is_faster(
-    query: Tensor, key: Tensor, dtype: torch.dtype, is_masked: bool, is_causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype,
+    is_causal: bool,
 ) -> bool:
     """For [..., tokens, channels] tensors that are not yet checked, nor cast to `dtype`."""
     queries, keys = query.shape[-2], key.shape[-2]
     if query.is_cuda:
-        return queries >= 1024 and keys >= 1024 and gpu_path(query.device.index) == "sm90"
+        # An additive mask is usually a dense bias, which PyTorch's kernels read faster.
+        if queries < 512 or keys < 512 or query.shape[-1] == 0 or not _is_boolean_or_absent(mask):
+            return False
+        multiprocessors = _hopper_multiprocessors(query.device.index)
+        call = hopper_times.Call(
+            heads=query.numel() // (queries * query.shape[-1]),
+            queries=queries,
+            keys=keys,
+            head_size=max(query.shape[-1], value.shape[-1]),
+            key_and_value_elements=key.numel() + value.numel(),
+            is_causal=bool(is_causal),
+        )
+        return multiprocessors > 0 and hopper_times.ours(
+            call, multiprocessors
+        ) < hopper_times.pytorchs(call, dtype.itemsize, multiprocessors)
     # Fewer queries do not pay for quantizing the keys and values, nor less work for the call.
     return (
         queries >= 64
@@ -37,6 +57,18 @@ def is_faster(
         and query.numel() * keys >= 2**23
         and _cpu_is_faster(dtype.itemsize)
     )
+
+
+def _is_boolean_or_absent(mask: Tensor | None) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.dtype == torch.bool)
+
+
+@_constant_when_compiled
+def _hopper_multiprocessors(index: int) -> int:
+    """0 on any other GPU."""
+    if gpu_path(index) != "sm90":
+        return 0
+    return int(torch.cuda.get_device_properties(index).multi_processor_count)
 
 
 @_constant_when_compiled

@@ -91,7 +91,7 @@ def _measure(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, 
         theirs = _time_pytorch(inputs, case.is_causal, backend)
         row[f"{name} us"] = "-" if theirs is None else theirs
         row[f"x {name}"] = "-" if theirs is None else theirs / ours
-    is_chosen = profitable.is_faster(inputs[0][0], inputs[0][1], dtype, False, case.is_causal)
+    is_chosen = profitable.is_faster(*inputs[0], None, dtype, case.is_causal)
     errors = _errors(attend(0), inputs[0], case.is_causal)
     return row | errors | {"drop-in runs": "int8" if is_chosen else "PyTorch's"}
 

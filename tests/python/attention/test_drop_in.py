@@ -147,6 +147,15 @@ def test_autocast(device, forced, choices):
     assert choices() == ["int8"]
 
 
+def test_autocast_casts_the_mask_as_pytorch_does(forced, choices):
+    given = operands(40, 70, "cpu", dtype=torch.float32)
+    mask = torch.zeros(40, 70)
+    mask[3] = torch.finfo(torch.float32).min  # -inf in bf16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_bits(narrowbit.attention(*given, mask)[:, :, 3], sdpa(*given, mask)[:, :, 3])
+    assert choices() == ["int8"]
+
+
 def test_short_sequences_and_decoding_are_pytorchs(device, choices):
     for queries, keys in ((8, 8), (1, 5000)):
         given = operands(queries, keys, device)
