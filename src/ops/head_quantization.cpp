@@ -98,9 +98,9 @@ void quantize_channels(const Context& context, const TensorView& input_view,
   Call call("quantize_channels");
   const Argument input = call("input", input_view).dtype(kHalves);
   const HeadShape shape = ops::head_shape(input);
-  if (!(options.max_code > 0 && is_finite(options.max_code))) {
+  if (!(options.max_code > 0 && options.max_code <= Fp8::kMax)) {
     call.fail("`max_code` is " + std::to_string(options.max_code) +
-              ", but needs to be positive and finite");
+              ", but needs to be positive and at most 448");
   }
   const Argument codes = call("codes", codes_view).dtype(DType::Float8E4M3);
   codes.shape({shape.batch, shape.heads, shape.channels, round_up(shape.tokens, kTokenPadding)});

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from narrowbit import ops
 from narrowbit.compat._errors import renamed
-from narrowbit.ops._arguments import check_tensor, choice
+from narrowbit.ops._arguments import check_tensor, choice, dtype_name
 from narrowbit.ops._head_quantization import Layout
 
 __all__ = [
@@ -38,7 +38,7 @@ def per_block_int8(
         queries = ops.quantize_token_groups(q, BLKQ, factor=factor, layout=tensor_layout)
     except (TypeError, ValueError) as error:
         raise _renamed(error, "per_block_int8", input="q", group_size="BLKQ") from None
-    return *queries, *_quantize_keys("per_block_int8", k, km, BLKK, tensor_layout)
+    return *queries, *_quantize_keys("per_block_int8", q, k, km, BLKK, tensor_layout)
 
 
 def per_warp_int8(
@@ -56,7 +56,7 @@ def per_warp_int8(
     except (TypeError, ValueError) as error:
         names = {"input": "q", "group_size": "WARPQ", "pad_to": "BLKQ"}
         raise _renamed(error, "per_warp_int8", **names) from None
-    return *queries, *_quantize_keys("per_warp_int8", k, km, BLKK, tensor_layout)
+    return *queries, *_quantize_keys("per_warp_int8", q, k, km, BLKK, tensor_layout)
 
 
 def sub_mean(v: Tensor, tensor_layout: Layout = "HND") -> tuple[Tensor, Tensor]:
@@ -95,6 +95,7 @@ def sageattn(
     `is_causal` is anchored top-left. `attn_mask` broadcasts to [b, h, Lq, Lk] in both layouts.
     """
     _refuse_options("sageattn", kwargs)
+    _check_flags("sageattn", is_causal=is_causal, smooth_k=smooth_k, return_lse=return_lse)
     is_nhd = choice("sageattn", "tensor_layout", tensor_layout, ("HND", "NHD")) == 1
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor("sageattn", name, tensor, 4)
@@ -108,7 +109,7 @@ def sageattn(
             attn_mask,
             scale=sm_scale,
             causal="top-left" if is_causal else None,
-            smooth_keys=smooth_k,
+            smooth_keys=smooth_k is None or smooth_k,
             return_lse=return_lse,
         )
     except (TypeError, ValueError) as error:
@@ -134,6 +135,7 @@ def sageattn_varlen(
 ) -> Tensor:
     """Attention within each sequence of [tokens, h, d] tensors. The maxima are not needed."""
     _refuse_options("sageattn_varlen", kwargs)
+    _check_flags("sageattn_varlen", is_causal=is_causal, smooth_k=smooth_k)
     try:
         out = ops.packed_attention(
             q,
@@ -143,7 +145,7 @@ def sageattn_varlen(
             cu_seqlens_k,
             scale=sm_scale,
             causal="top-left" if is_causal else None,
-            smooth_keys=smooth_k,
+            smooth_keys=smooth_k is None or smooth_k,
         )
     except (TypeError, ValueError) as error:
         names = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k", **_NAMES}
@@ -153,8 +155,17 @@ def sageattn_varlen(
 
 
 def _quantize_keys(
-    operation: str, k: Tensor, km: Tensor | None, group_size: int, layout: Layout
+    operation: str, q: Tensor, k: Tensor, km: Tensor | None, group_size: int, layout: Layout
 ) -> tuple[Tensor, Tensor]:
+    check_tensor(operation, "k", k, 4)
+    for what, of_q, of_k in (
+        ("dtype", dtype_name(q.dtype), dtype_name(k.dtype)),
+        ("device", q.device, k.device),
+        ("batch size", q.shape[0], k.shape[0]),
+        ("head size", q.shape[3], k.shape[3]),
+    ):
+        if of_q != of_k:
+            raise ValueError(f"{operation}: `k` has {what} {of_k}, but `q` has {of_q}")
     if isinstance(km, Tensor) and km.dim() == 4:
         km = km.squeeze(1 if layout == "NHD" else 2)
     try:
@@ -165,6 +176,13 @@ def _quantize_keys(
 
 def _renamed(error: Exception, operation: str, **names: str) -> Exception:
     return renamed(error, operation, layout="tensor_layout", factor="sm_scale", **names)
+
+
+def _check_flags(operation: str, **flags: object) -> None:
+    """A string would count as true, whatever it says."""
+    for name, flag in flags.items():
+        if isinstance(flag, str):
+            raise ValueError(f"{operation}: `{name}` is {flag!r}, but needs to be a bool")
 
 
 def _refuse_options(operation: str, options: dict[str, Any]) -> None:

@@ -124,6 +124,11 @@ CASES = {
     "per_warp_int8: `BLKQ` is 48": lambda: sage.per_warp_int8(X, X, BLKQ=48),
     "per_warp_int8: `k` has dtype float32": lambda: sage.per_warp_int8(X, X.float()),
     "sub_mean: `tensor_layout` is": lambda: sage.sub_mean(X, "NDH"),
+    "`scale_max` is 1000.*at most 448": lambda: sage.per_channel_fp8(X, scale_max=1000.0),
+    "per_warp_int8: `k` has dtype": lambda: sage.per_warp_int8(X.half(), X.bfloat16()),
+    "per_block_int8: `k` has head size 8": lambda: sage.per_block_int8(X, X[..., :8]),
+    "per_block_int8: `k` has batch size": lambda: sage.per_block_int8(X, torch.cat([X, X])),
+    "`is_causal` is 'bottom-right'": lambda: sage.sageattn(X, X, X, is_causal="bottom-right"),
     "per_channel_fp8: `scale_max` is": lambda: sage.per_channel_fp8(X, scale_max=-1.0),
 }
 
