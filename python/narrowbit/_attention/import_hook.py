@@ -6,6 +6,7 @@ need not pay.
 
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,7 +20,18 @@ def install() -> None:
     if sys.modules.get(_WATCHED) is None:
         sys.meta_path.insert(0, _Finder())
     else:
+        _register()
+
+
+def _register() -> None:
+    """A transformers release that we do not fit must still load its own models."""
+    try:
         importlib.import_module(_REGISTRAR)
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f'attn_implementation="narrowbit" is not available with this transformers: {error}',
+            stacklevel=1,
+        )
 
 
 class _Finder:
@@ -46,4 +58,4 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._inner
         self._inner.exec_module(module)
-        importlib.import_module(_REGISTRAR)
+        _register()

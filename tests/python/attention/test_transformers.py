@@ -211,3 +211,15 @@ def test_importing_narrowbit_is_enough_in_either_order(imports):
 from transformers import AttentionInterface, AttentionMaskInterface
 assert "narrowbit" in AttentionInterface() and "narrowbit" in AttentionMaskInterface()"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_transformers_that_does_not_fit_still_loads():
+    script = """
+import warnings
+import transformers.modeling_utils
+from transformers.integrations import sdpa_attention
+del sdpa_attention.sdpa_attention_forward
+with warnings.catch_warnings(record=True) as caught:
+    import narrowbit
+assert any("not available with this transformers" in str(each.message) for each in caught)"""
+    subprocess.run([sys.executable, "-c", script], check=True)
