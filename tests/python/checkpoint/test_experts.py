@@ -93,6 +93,22 @@ def test_quantizing_while_loading(architecture, scheme, tmp_path):
     assert_same_tensors(saved(loaded, tmp_path / "loaded"), saved(model, tmp_path / "model"))
 
 
+def test_experts_with_a_scheme_of_their_own_are_targeted_together(tmp_path):
+    model = narrowbit.quantize(quantized("qwen3_moe", "fp8", skip=["mlp"]), "int8")
+    targets = block(saved(model, tmp_path))["config_groups"]["group_1"]["targets"]
+    assert len(targets) == 2 * 3
+    assert r"re:model\.layers\.1\.mlp\.experts\.\d+\.up_proj$" in targets
+    assert_same_state(narrowbit.load(tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore:vLLM will refuse")
+def test_an_expert_that_differs_from_the_others_keeps_its_scheme(tmp_path):
+    model = quantized("qwen3_moe", "int4")
+    odd = narrowbit.QuantizedLinear.from_float(torch.nn.Linear(64, 32, bias=False), "fp8")
+    model.set_submodule(f"{EXPERTS}.2.up_proj", odd)
+    assert_same_state(narrowbit.load(saved(model, tmp_path)), model)
+
+
 def test_a_base_model_loads_from_the_files_of_a_whole_one(tmp_path):
     model = quantized()
     with edited_json(saved(model, tmp_path) / "config.json") as config:

@@ -34,6 +34,9 @@ OURS = {
     "mixtral": lambda: quantized("mixtral", "fp8-weight"),
     "int4 with fitted groups": lambda: quantized(scheme="int4"),
     "int4 and int8": lambda: quantize_layers(tiny_model(**SIZES), "int4", {DOWN: "int8-weight"}),
+    "int4 experts": lambda: narrowbit.quantize(
+        quantized("mixtral", "int8-weight", **SIZES), "int4"
+    ),
     "int4 gpt_neox": lambda: quantized("gpt_neox", "int4"),
     "int4 bf16": lambda: quantized(scheme="int4", dtype=torch.bfloat16, **SIZES),
 }

@@ -9,6 +9,8 @@ from narrowbit._checkpoint.compressed_tensors import spelling, tensors
 from narrowbit._checkpoint.description import Layer, Layout
 from narrowbit._nn.schemes import Scheme
 
+_EXPERT_INDEX = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
 
 def write(layout: Layout) -> dict[str, Any]:
     schemes = list(dict.fromkeys(layout.quantized.values()))
@@ -17,8 +19,7 @@ def write(layout: Layout) -> dict[str, Any]:
     by_class = len(schemes) == 1 and not layout.has_conv1d and not layout.optional_prefix
     groups = {}
     for index, scheme in enumerate(schemes):
-        members = (layer for layer, own in layout.quantized.items() if own == scheme)
-        targets = ["Linear"] if by_class else _patterns(members, layout.optional_prefix)
+        targets = ["Linear"] if by_class else _targets(layout, scheme)
         groups[f"group_{index}"] = _group(scheme, targets, layout.has_conv1d)
     formats = {group["format"] for group in groups.values()}
     return {
@@ -71,10 +72,33 @@ def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, An
     }
 
 
+def _targets(layout: Layout, scheme: Scheme) -> list[str]:
+    """One regex stands for a projection of all experts. transformers finds their scheme by it."""
+    members = [layer for layer, own in layout.quantized.items() if own == scheme]
+    others = {*layout.quantized, *layout.float_layers}.difference(members)
+    split = {_any_expert(layer.names[0]) for layer in others}
+    singles: list[Layer] = []
+    regexes: dict[str, None] = {}
+    head = _optional(layout.optional_prefix)
+    for layer in members:
+        if _EXPERT_INDEX.search(layer.names[0]) and _any_expert(layer.names[0]) not in split:
+            regexes |= {f"re:{head}{_any_expert(name)}$": None for name in layer.names}
+        else:
+            singles.append(layer)
+    return [*_patterns(singles, layout.optional_prefix), *regexes]
+
+
+def _any_expert(name: str) -> str:
+    return r"\d+".join(map(re.escape, _EXPERT_INDEX.split(name)))
+
+
+def _optional(prefix: str) -> str:
+    return rf"({re.escape(prefix)}\.)?" if prefix else ""
+
+
 def _patterns(layers: Iterable[Layer], prefix: str, tail: str = "") -> list[str]:
     # Both names of a renamed layer: transformers matches the model's, and vLLM the files'.
     names = [name for layer in layers for name in layer.names]
     if not prefix and not tail:
         return names
-    head = rf"({re.escape(prefix)}\.)?" if prefix else ""
-    return [f"re:{head}{re.escape(name)}{tail}$" for name in names]
+    return [f"re:{_optional(prefix)}{re.escape(name)}{tail}$" for name in names]
