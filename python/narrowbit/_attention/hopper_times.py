@@ -29,13 +29,12 @@ def ours(call: Call, multiprocessors: int) -> int:
         block_queries, per_tile, per_block = 128, 1850, 11000
     blocks = call.heads * ceil_div(call.queries, block_queries)
     quantizing = 6000 + call.key_and_value_elements * 3 // 2000
+    waves = ceil_div(blocks, multiprocessors)
     if not call.is_causal:
-        block = ceil_div(call.keys, _TILE_KEYS) * per_tile + per_block
-        return quantizing + ceil_div(blocks, multiprocessors) * block
-    # Blocks of unequal length fill the last wave well, but the longest sets a floor.
+        return quantizing + waves * (ceil_div(call.keys, _TILE_KEYS) * per_tile + per_block)
     longest = (min(call.keys, call.queries) // _TILE_KEYS + 2) * per_tile + per_block
     average = (_keys_seen(call) // _TILE_KEYS + 2) * per_tile + per_block
-    return quantizing + max(longest, blocks * average // multiprocessors)
+    return quantizing + max(longest, waves * average)
 
 
 def pytorchs(call: Call, itemsize: int, multiprocessors: int) -> int:

@@ -38,6 +38,7 @@ def test_calls_that_are_a_fifth_faster_take_8_bits(call):
         (64, 2048, 2048, 64, True),
         (64, 2048, 2048, 256, True),
         (24, 1024, 16384, 128),
+        (5, 6661, 987, 64, True),
     ],
 )
 def test_calls_that_are_a_tenth_slower_do_not(call):
