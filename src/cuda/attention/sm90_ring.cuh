@@ -8,7 +8,7 @@
 
 namespace narrowbit::cuda {
 
-// One producer and all consumer warps pass `Size` slots round.
+// One producer and all consumer threads pass `Size` slots round.
 template <int Size>
 struct Handover {
   struct Cursor {
@@ -20,19 +20,15 @@ struct Handover {
     }
   };
 
-  __device__ void init(int consumer_warps) {
-    for (int slot = 0; slot < Size; ++slot)
-      filled[slot].init(1), drained[slot].init(consumer_warps);
+  __device__ void init(int consumers) {
+    for (int slot = 0; slot < Size; ++slot) filled[slot].init(1), drained[slot].init(consumers);
   }
   __device__ void await_drained(Cursor cursor) {
     drained[cursor.slot].wait(cursor.phase ^ 1);
     __syncwarp();  // a lane that fell a phase behind would wait for ever
   }
   __device__ void await_filled(Cursor cursor) { filled[cursor.slot].wait(cursor.phase); }
-  __device__ void release(Cursor cursor) {
-    __syncwarp();
-    drained[cursor.slot].arrive_as_warp();
-  }
+  __device__ void release(Cursor cursor) { drained[cursor.slot].arrive(); }
 
   ptx::Barrier filled[Size];
   ptx::Barrier drained[Size];
@@ -61,8 +57,8 @@ struct AttentionRing {
   // The whole block calls this.
   __device__ void init() {
     if (threadIdx.x == 0)
-      tile_handover.init(kConsumerWarps), block_handover.init(kConsumerWarps),
-          ptx::Barrier::publish();
+      tile_handover.init(kConsumerWarps * kWarpSize),
+          block_handover.init(kConsumerWarps * kWarpSize), ptx::Barrier::publish();
     if (threadIdx.x < kValueRowGroupBytes / 4) {
       for (int stage = 0; stage < kStages; ++stage) {
         char* target = kOnesFollowValues ? values[stage] + HeadSize * kTileKeys : ones;

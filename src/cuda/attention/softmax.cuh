@@ -132,8 +132,8 @@ class Softmax {
     }
   }
 
-  // Sums are in units of 2^this.
-  __device__ float exponent(int half) const { return references_[half] - kTopExponent; }
+  // Sums are in units of 2^this. Rounding up keeps the weights of huge scores in range.
+  __device__ float exponent(int half) const { return __fadd_ru(references_[half], -kTopExponent); }
 
  private:
   // A reference drops only so far that the total stays near 2^this, and so finite.
@@ -186,7 +186,7 @@ class Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kLaneScores; ++i)
-      scores[i] = ptx::fast_exp2(scores[i] - references_[i / 2 % 2] + kTopExponent);
+      scores[i] = ptx::fast_exp2(scores[i] - exponent(i / 2 % 2));
   }
 
   // Finite, so that a row with nothing to see yet gets weights of 0, and not NaN.

@@ -56,14 +56,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // The whole warp calls this, and arrives once.
-  __device__ void arrive_as_warp() {
-    asm volatile(
-        "{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF;\n"
-        "@chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address())
-        : "memory");
-  }
-
   __device__ void arrive_at_peer(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
                  : "memory");
