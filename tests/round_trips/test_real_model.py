@@ -82,7 +82,9 @@ def exchanged(tmp_path_factory, windows):
 def test_same_weights_and_perplexity_within_a_percent(exchanged, windows, package, name):
     folder = exchanged(package) / name
     model, theirs = narrowbit.load(folder), their_results(folder)
-    assert_same_weights(model, theirs["weights"])
+    # compressed-tensors rounds our fp32 scales to the model's dtype as it loads them.
+    rounds_scales = (package, name) == ("llmcompressor", "ours/our int8")
+    assert_same_weights(model, theirs["weights"], rtol=2**-6 if rounds_scales else 0)
     here, there = evaluate(model, windows[0])["perplexity"], theirs["perplexity"]
     print(f"\n{package}, {name}: {here:.3f} here, {there:.3f} there ({here / there - 1:+.2%})")
     assert here == pytest.approx(there, rel=LIMITS.get(name, 0.01))

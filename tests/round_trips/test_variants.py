@@ -49,7 +49,7 @@ def tolerance(model):
         return 0.05  # their dynamic scales differ from ours, so each input rounds anew
     if any(own.activations != "float" for own in used):
         return 0.01  # a last-bit difference can move an input to the next code
-    return 1e-5 if model.dtype == torch.float32 else 0.005
+    return {torch.float32: 1e-5, torch.float16: 0.005, torch.bfloat16: 0.02}[model.dtype]
 
 
 @pytest.mark.parametrize(("package", "name"), THEIRS)
@@ -59,9 +59,10 @@ def test_theirs_loads_here_and_is_saved_as_it_came(exchanged, package, name, tmp
     with pytest.warns(UserWarning, match=unapplied[0]) if unapplied else contextlib.nullcontext():
         model = narrowbit.load(folder)
     assert model.model.layers[0].mlp.up_proj.scheme.name == scheme
-    # Two scales may be multiplied in either order.
+    # Two scales may be multiplied in either order, which can move the last bit.
     has_two_scales = name == "int4_fp8" or scheme == "nvfp4"
-    assert_same_weights(model, theirs["weights"], rtol=3e-7 if has_two_scales else 0)
+    rtol = 2 * torch.finfo(model.dtype).eps if has_two_scales else 0
+    assert_same_weights(model, theirs["weights"], rtol)
     error = relative_error(evaluate(model, IDS)["logits"], theirs["logits"])
     print(f"{package}, {name}: logits differ by {error:.1e}")
     rounds_alike = not unapplied and package != "transformers"

@@ -1,6 +1,5 @@
 """Reads AWQ's int4 format, as AutoAWQ and Quark write it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from narrowbit._checkpoint.coding import (
@@ -19,10 +18,6 @@ from narrowbit._checkpoint.description import CheckpointError, Layer
 from narrowbit._checkpoint.files import FLOATS
 
 METHOD = "awq"
-
-# Quark 0.13 writes the second names by mistake.
-_SCALES = ("scales", "qscales")
-_ZEROS = ("qzeros", "qqzeros")
 
 
 def read(block: dict[str, Any]) -> Reading:
@@ -43,19 +38,19 @@ def read(block: dict[str, Any]) -> Reading:
     signs = [] if has_zeros else [steps.AddToNibbles(8)]
 
     def coding_of(layer: Layer) -> Coding | None:
-        if not layer.tensors.keys() & {"qweight", *_SCALES}:
+        if not layer.tensors.keys() & {"qweight", "scales"}:
             return None
         rows, groups = weights.grid(layer.shape)
         unpack = steps.Unpack(4, rows, interleaved=pack == "reorder")
 
-        def nibbles(names: Sequence[str], count: int) -> Part:
-            part = find_part(layer, names, ("I32",), (count, unpack.words()))
+        def nibbles(name: str, count: int) -> Part:
+            part = find_part(layer, name, ("I32",), (count, unpack.words()))
             return part.then(unpack, *signs, steps.Transpose())
 
         parts = Parts(
-            nibbles(["qweight"], layer.shape[1]),
-            find_part(layer, _SCALES, FLOATS, (groups, rows)).then(steps.Transpose()),
-            nibbles(_ZEROS, groups) if has_zeros or layer.tensors.keys() & _ZEROS else None,
+            nibbles("qweight", layer.shape[1]),
+            find_part(layer, "scales", FLOATS, (groups, rows)).then(steps.Transpose()),
+            nibbles("qzeros", groups) if has_zeros or "qzeros" in layer.tensors else None,
             others=zero_bias(layer),
         )
         return assemble(layer, weights, None, parts)

@@ -249,10 +249,10 @@ def gptq(scheme, size, sym, **keys):
     return Variant(block, encode, scheme, extra={f"{UP}.bias": torch.zeros(192).half()})
 
 
-def awq(scheme, dtype, names=("scales", "qzeros"), **keys):
+def awq(scheme, dtype, **keys):
     def encode(weight):
         codes, scales, zeros, decoded = rounded(weight, dtype, (1, 64), dtype == "int4")
-        tensors = dict(zip(names, (scales.T.half(), pack(zeros.T, INTERLEAVED)), strict=True))
+        tensors = {"scales": scales.T.half(), "qzeros": pack(zeros.T, INTERLEAVED)}
         return tensors | {"qweight": pack(codes.T, INTERLEAVED)}, decoded
 
     return Variant({"quant_method": "awq", "bits": 4, "group_size": 64, **keys}, encode, scheme)
@@ -436,7 +436,6 @@ VARIANTS = {
     "awq from quark": awq(
         "int4 (groups of 64)",
         "int4",
-        ("qscales", "qqzeros"),
         zero_point=False,
         pack_method="reorder",
     ),

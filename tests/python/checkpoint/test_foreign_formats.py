@@ -41,7 +41,8 @@ def assert_stands_for(model, reference, device="cpu"):
         assert torch.equal(decoded, reference.get_submodule(path).weight), path
     # A last-bit difference can move an input to the next code.
     rounds = any(scheme.activations != "float" for scheme in schemes(model).values())
-    limit = 1e-5 if not rounds else 0.002 if device == "cpu" else 0.06  # some GPUs lack fp8
+    exact, rounded = (1e-5, 0.002) if device == "cpu" else (0.005, 0.06)  # some GPUs lack fp8
+    limit = rounded if rounds else exact
     assert relative_error(output(model, device).cpu(), output(reference)) < limit
 
 

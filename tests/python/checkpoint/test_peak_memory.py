@@ -11,7 +11,9 @@ import torch
 import narrowbit
 from tiny_models import tiny_model
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+pytestmark = pytest.mark.skipif(
+    not Path("/proc/self/clear_refs").exists(), reason="needs Linux's /proc to reset the peak"
+)
 
 WIDTH = 1024
 NEIGHBOURS = 12 << 20  # cached pages that Linux maps along with those of the small tensors

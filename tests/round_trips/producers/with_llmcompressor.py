@@ -7,7 +7,9 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 
 
 def produce(source, folder, calibration, **recipe):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    is_fp4 = "FP4" in recipe.get("scheme", "")  # which it can only decode to bf16
+    dtype = torch.bfloat16 if is_fp4 else "auto"
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     samples = [{"input_ids": ids} for ids in calibration]
     oneshot(
         model=model,

@@ -54,10 +54,15 @@ def produce(
     if export.get("custom_mode") == "awq":  # it wants the algorithm named, which changes no layout
         model.quant_config.algo_config = [AWQConfig()]
     export_safetensors(model, folder, **export)
-    if export.get("custom_mode") == "awq":  # it warns that it garbles these, and cannot load them
+    if export.get("custom_mode") == "awq":  # it warns that it garbles the names here
         tensors = load_file(folder / "model.safetensors")
-        fixed = {re.sub("q(scales|qzeros)$", r"\1", name): t.clone() for name, t in tensors.items()}
+        fixed = {ungarbled(name, tensor): tensor.clone() for name, tensor in tensors.items()}
         save_file(fixed, folder / "model.safetensors", {"format": "pt"})
+
+
+def ungarbled(name, tensor):
+    name = re.sub("q(scales|qzeros)$", r"\1", name)
+    return name.replace(".qweight", ".weight") if tensor.is_floating_point() else name
 
 
 def load(folder):
