@@ -227,6 +227,15 @@ PyObject* call_squared_error(Arguments& arguments) {
   return call(accumulate_squared_error, arguments.context(), candidate, reference, sums);
 }
 
+PyObject* call_compare_logits(Arguments& arguments) {
+  const TensorView reference = arguments.tensor("reference");
+  const TensorView candidate = arguments.tensor("candidate");
+  const TensorView targets = arguments.tensor("targets");
+  const TensorView figures = arguments.tensor("figures");
+  const TensorView choices = arguments.tensor("choices");
+  return call(compare_logits, arguments.context(), reference, candidate, targets, figures, choices);
+}
+
 PyObject* call_row_sums(Arguments& arguments) {
   const TensorView codes = arguments.tensor("codes");
   const TensorView sums = arguments.tensor("sums");
@@ -258,6 +267,7 @@ PyMethodDef* operation_methods() {
       method<"linear_4bit_kernel", call_linear_4bit_kernel>(),
       method<"column_amax", call_column_amax>(),
       method<"squared_error", call_squared_error>(),
+      method<"compare_logits", call_compare_logits>(),
       method<"row_sums", call_row_sums>(),
       {}};
   return methods;

@@ -26,6 +26,7 @@ void run(const Matmul& problem);
 void run(const GroupedMatmul& problem);
 void run(const ColumnAmax& problem);
 void run(const SquaredError& problem);
+void run(const LogitComparison& problem);
 void run(const RowSums& problem);
 void run(const TokenGroupQuantization& problem);
 void run(const MeanSubtraction& problem);

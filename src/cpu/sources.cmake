@@ -6,6 +6,7 @@ target_sources(narrowbit PRIVATE
   src/cpu/four_bit.cpp
   src/cpu/head_quantization.cpp
   src/cpu/isa.cpp
+  src/cpu/logits.cpp
   src/cpu/matmul/choice.cpp
   src/cpu/matmul/epilogue.cpp
   src/cpu/matmul/grouped.cpp

@@ -33,6 +33,7 @@ void run(const Matmul& problem, Queue queue);
 void run(const GroupedMatmul& problem, Queue queue);
 void run(const ColumnAmax& problem, Queue queue);
 void run(const SquaredError& problem, Queue queue);
+void run(const LogitComparison& problem, Queue queue);
 void run(const RowSums& problem, Queue queue);
 void run(const TokenGroupQuantization& problem, Queue queue);
 void run(const MeanSubtraction& problem, Queue queue);

@@ -36,6 +36,7 @@ void run(const Matmul& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const GroupedMatmul& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ColumnAmax& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const SquaredError& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const LogitComparison& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const RowSums& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const TokenGroupQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const MeanSubtraction& /*problem*/, Queue /*queue*/) { refuse(); }

@@ -20,6 +20,7 @@ set(portable_kernels
   src/cuda/four_bit/quantize.cu
   src/cuda/heads/channels.cu
   src/cuda/heads/token_groups.cu
+  src/cuda/logits.cu
   src/cuda/matmul/four_bit_general.cu
   src/cuda/matmul/four_bit_sliced.cu
   src/cuda/matmul/grouped.cu

@@ -32,6 +32,7 @@ NARROWBIT_INLINE float float_from_bits(std::uint32_t bits) {
 }
 
 NARROWBIT_INLINE float quiet_nan() { return float_from_bits(0x7FC00000); }
+NARROWBIT_INLINE float minus_infinity() { return float_from_bits(0xFF800000); }
 
 // Magnitudes order like their bits, with NaN above infinity, so an integer maximum keeps NaN.
 NARROWBIT_INLINE std::uint32_t magnitude_bits(float value) {

@@ -35,6 +35,31 @@ void accumulate_squared_error(const Context& context, const TensorView& candidat
            call.device(), context);
 }
 
+void compare_logits(const Context& context, const TensorView& reference_view,
+                    const TensorView& candidate_view, const TensorView& targets_view,
+                    const TensorView& figures_view, const TensorView& choices_view) {
+  Call call("compare_logits");
+  const Argument reference = call("reference", reference_view).dtype(ops::kFloats).rank(2);
+  const Argument candidate =
+      call("candidate", candidate_view).dtype(ops::kFloats).shaped_like(reference);
+  const auto [rows, columns, values] = ops::as_matrix(reference);
+  if (columns == 0) reference.fail_shape("at least one column");
+  const Argument targets =
+      call("targets", targets_view).dtype(DType::Int64).shape({rows}).contiguous();
+  const Argument figures =
+      call("figures", figures_view).dtype(DType::Float64).shape({rows, 3}).contiguous();
+  const Argument choices =
+      call("choices", choices_view).dtype(DType::Int64).shape({rows, 2}).contiguous();
+  figures.apart_from(reference).apart_from(candidate).apart_from(targets);
+  choices.apart_from(reference).apart_from(candidate).apart_from(targets).apart_from(figures);
+  if (rows == 0) return;
+  ops::run(LogitComparison{rows, columns, values, ops::as_matrix(candidate).matrix,
+                           static_cast<const std::int64_t*>(targets->data),
+                           static_cast<double*>(figures->data),
+                           static_cast<std::int64_t*>(choices->data)},
+           call.device(), context);
+}
+
 void row_sums(const Context& context, const TensorView& codes_view, const TensorView& sums) {
   constexpr std::int64_t kMaxColumns = std::int64_t{1} << 24;  // times -128 still fits int32
   Call call("row_sums");

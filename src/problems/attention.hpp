@@ -15,8 +15,6 @@ inline constexpr float kLn2 = 0.69314718F;
 // Token indices fit 32 bits with room for padding; offsets need not.
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 
-NARROWBIT_INLINE float minus_infinity() { return float_from_bits(0xFF800000); }
-
 // An additive mask in powers of two. A dtype's lowest value must stay finite: a row that has it
 // everywhere is uniform, not empty.
 NARROWBIT_INLINE float base_two_bias(float bias) {

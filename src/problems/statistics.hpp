@@ -23,6 +23,17 @@ struct SquaredError {
   double* sums = nullptr;
 };
 
+// A row is one position of a text, and a column one token of the vocabulary.
+struct LogitComparison {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  Matrix reference;
+  Matrix candidate;
+  const std::int64_t* targets = nullptr;
+  double* figures = nullptr;        // [rows, 3]
+  std::int64_t* choices = nullptr;  // [rows, 2]
+};
+
 struct RowSums {
   std::int64_t rows = 0;
   std::int64_t columns = 0;

@@ -19,6 +19,14 @@ const std::vector<Shape>& shapes() {
 double first_noise(int64_t row, int64_t column) { return noise(row, column, 1); }
 double second_noise(int64_t row, int64_t column) { return noise(row, column, 2); }
 
+std::vector<double> log_softmax(const Tensor& logits, int64_t row, int64_t columns) {
+  double total = 0;
+  for (int64_t c = 0; c < columns; ++c) total += std::exp(logits.at(row, c));
+  std::vector<double> result(columns);
+  for (int64_t c = 0; c < columns; ++c) result[c] = logits.at(row, c) - std::log(total);
+  return result;
+}
+
 using Statistics = EachIsa;
 INSTANTIATE_TEST_SUITE_P(, Statistics, all_isas(), isa_name);
 
@@ -65,6 +73,37 @@ TEST_P(Statistics, SquaredErrorAddsToBothSums) {
       const double rounding = static_cast<double>(shape[0] * shape[1] + 2) * 0x1p-52;
       EXPECT_NEAR(sums[0], expected[0], expected[0] * rounding);
       EXPECT_NEAR(sums[1], expected[1], expected[1] * rounding);
+    }
+  }
+}
+
+TEST_P(Statistics, CompareLogitsMatchesTheDefinitions) {
+  int turn = 0;
+  for (const Shape& shape : shapes()) {
+    for (const Layout layout : kLayouts) {
+      ++turn;
+      const Tensor reference = Tensor::input(kFloatTypes[turn % 3], shape, first_noise, layout);
+      const Tensor candidate =
+          Tensor::input(kFloatTypes[turn / 3 % 3], shape, second_noise, kLayouts[turn / 2 % 4]);
+      const int64_t rows = shape[0];
+      std::vector<int64_t> targets(rows, shape[1] / 2);
+      std::vector<double> figures(rows * 3);
+      std::vector<int64_t> choices(rows * 2);
+      compare_logits({}, reference, candidate,
+                     TensorView::contiguous(targets.data(), DType::Int64, {rows}),
+                     TensorView::contiguous(figures.data(), DType::Float64, {rows, 3}),
+                     TensorView::contiguous(choices.data(), DType::Int64, {rows, 2}));
+      for (int64_t r = 0; r < rows; ++r) {
+        const std::vector<double> p = log_softmax(reference, r, shape[1]);
+        const std::vector<double> q = log_softmax(candidate, r, shape[1]);
+        double divergence = 0;
+        for (int64_t c = 0; c < shape[1]; ++c) divergence += std::exp(p[c]) * (p[c] - q[c]);
+        EXPECT_NEAR(figures[r * 3], -p[targets[r]], 1e-10);
+        EXPECT_NEAR(figures[r * 3 + 1], -q[targets[r]], 1e-10);
+        EXPECT_NEAR(figures[r * 3 + 2], divergence, 1e-10);
+        EXPECT_EQ(choices[r * 2], std::ranges::max_element(p) - p.begin());
+        EXPECT_EQ(choices[r * 2 + 1], std::ranges::max_element(q) - q.begin());
+      }
     }
   }
 }

@@ -15,13 +15,21 @@ from narrowbit.ops._quantize import (
     quantize_topk,
     quantize_weight,
 )
-from narrowbit.ops._statistics import column_amax, row_sums, squared_error
+from narrowbit.ops._statistics import (
+    LogitComparison,
+    column_amax,
+    compare_logits,
+    row_sums,
+    squared_error,
+)
 
 __all__ = [
     "FourBitTensor",
+    "LogitComparison",
     "attention",
     "attention_kernel",
     "column_amax",
+    "compare_logits",
     "dequantize",
     "dequantize_4bit",
     "grouped_matmul",

@@ -159,6 +159,10 @@ LINEAR_4BIT_PARAMETERS = f"Tensor input, Tensor? bias, {FOUR_BIT_PARAMETERS}"
 linear_4bit = _define("linear_4bit", f"{LINEAR_4BIT_PARAMETERS}, Tensor(a!) out")
 column_amax = _define("column_amax", "Tensor input, Tensor(a!) amax")
 squared_error = _define("squared_error", "Tensor candidate, Tensor reference, Tensor(a!) sums")
+compare_logits = _define(
+    "compare_logits",
+    "Tensor reference, Tensor candidate, Tensor targets, Tensor(a!) figures, Tensor(b!) choices",
+)
 row_sums = _define("row_sums", "Tensor codes, Tensor(a!) sums")
 _HEADS = "bool heads_are_third, Tensor input"
 quantize_token_groups = _define(

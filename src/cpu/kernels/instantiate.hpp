@@ -6,6 +6,7 @@
 #include "cpu/kernels/four_bit_decode.hpp"
 #include "cpu/kernels/four_bit_encode.hpp"
 #include "cpu/kernels/four_bit_product.hpp"
+#include "cpu/kernels/logits.hpp"
 #include "cpu/kernels/quantize.hpp"
 #include "cpu/kernels/reduce.hpp"
 #include "cpu/kernels/streamed_product.hpp"
@@ -36,6 +37,7 @@ consteval Kernels instantiate_kernels() {
       .decode_4bit = decode_4bit<V>,
       .raise_amax = raise_amax<V>,
       .add_squared_error = add_squared_error<V>,
+      .add_logits = LogitAdder<V>::add,
       .sum_int8 = sum_int8<V>,
       .pack_activations = pack_words<V, V::load_activation_words>,
       .pack_weights = pack_words<V, V::load_weight_words>,

@@ -11,6 +11,7 @@
 #include "narrowbit/attention.hpp"
 #include "narrowbit/tensor.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/logit_sums.hpp"
 #include "problems/matrix.hpp"
 #include "problems/row_quantization.hpp"
 
@@ -176,6 +177,9 @@ struct Kernels {
   void (*raise_amax)(const void* source, DType dtype, std::int64_t count, float* amax_buffer);
   void (*add_squared_error)(const float* candidate, const float* reference, std::int64_t count,
                             double* sums);
+  // LogitSums::add of each pair.
+  void (*add_logits)(const float* reference, const float* candidate, std::int64_t count,
+                     LogitSums& sums);
   // Modulo 2^32.
   std::uint32_t (*sum_int8)(const std::uint8_t* codes, std::int64_t count);
 
