@@ -1,0 +1,39 @@
+"""Puts a report's file in place all at once, or not at all."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Returns the file's real path, or raises if it could not be written. Creates nothing."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"cannot write the report {path}: it exists and is not a plain file")
+    folder = next(parent for parent in target.parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise type(error)(f"cannot write the report {path}: {folder}: {error.strerror}") from None
+    return target
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    target = check_writable(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Not from `tempfile`, whose files only their owner can read.
+    partial = target.with_name(f".narrowbit-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise type(error)(f"cannot write the report {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)

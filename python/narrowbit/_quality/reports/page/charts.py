@@ -1,0 +1,93 @@
+"""Charts laid out in percentages, so that their text keeps its size on any screen."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from narrowbit._quality.reports.page.markup import Html, tag
+from narrowbit._quality.reports.wording import figure
+from narrowbit._quality.results import LayerError
+
+_MOST_STEPS = 4
+_MOST_WITH_GAPS = 100
+
+
+def column_chart(
+    values: Sequence[float],
+    names: Sequence[str],
+    *,
+    title: str,
+    marked: Collection[int] = (),
+    limit: float | None = None,
+) -> Html:
+    """A column for each value, with the first and the last named below and the rest on hover."""
+    ticks = _ticks(_largest([*values, limit or 0]))
+    top, slot = ticks[-1], 1 / len(values)
+    gap = 0.2 * slot if len(values) <= _MOST_WITH_GAPS else 0
+    shapes = [_level(tick / top, "grid") for tick in ticks]
+    # A marked column has an outline, to show when it is under a pixel wide. Draw those last.
+    for index in sorted(range(len(values)), key=lambda index: index in marked):
+        value = values[index]
+        height = _share(value, top)
+        shapes.append(
+            tag(
+                "rect",
+                tag("title", f"{names[index]}: {figure(value)}"),
+                x=_percent(index * slot + gap / 2),
+                y=_percent(1 - height),
+                width=_percent(slot - gap),
+                height=_percent(height),
+                class_=_colour(value, index in marked),
+            )
+        )
+    if limit is not None and math.isfinite(limit):
+        shapes.append(_level(limit / top, "limit"))
+    return tag(
+        "div",
+        tag("div", *(tag("span", f"{tick:g}") for tick in reversed(ticks)), class_="ticks"),
+        tag("svg", *shapes, role="img", aria_label=title),
+        tag("div", tag("span", names[0]), tag("span", names[-1]), class_="ends"),
+        class_="chart",
+    )
+
+
+def layer_bars(layers: Sequence[LayerError], *, marked: bool) -> Html:
+    """A named bar for each layer."""
+    top = _largest(layer.error for layer in layers)
+    rows = []
+    for layer in layers:
+        length = f"width:{_percent(_share(layer.error, top))}"
+        bar = tag("span", class_=_colour(layer.error, marked), style=length)
+        name = tag("span", layer.name, " ", tag("small", layer.scheme), class_="name")
+        error = tag("span", figure(layer.error), class_="figure")
+        rows.append(tag("div", name, tag("span", bar, class_="track"), error))
+    return tag("div", *rows, class_="bars")
+
+
+def _largest(values: Iterable[float]) -> float:
+    return max((value for value in values if 0 < value < math.inf), default=1.0)
+
+
+def _ticks(largest: float) -> list[float]:
+    """Round values from 0 to at least `largest`."""
+    unit = 10.0 ** math.floor(math.log10(largest / _MOST_STEPS))
+    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * _MOST_STEPS >= largest)
+    return [step * index for index in range(math.ceil(largest / step) + 1)]
+
+
+def _share(value: float, top: float) -> float:
+    return max(value, 0) / top if math.isfinite(value) else 1.0
+
+
+def _colour(value: float, is_marked: bool) -> str:
+    if not math.isfinite(value):
+        return "broken"
+    return "marked" if is_marked else "plain"
+
+
+def _level(share: float, style: str) -> Html:
+    height = _percent(1 - share)
+    return tag("line", x1=0, x2="100%", y1=height, y2=height, class_=style)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.3%}"

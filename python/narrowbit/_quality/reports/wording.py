@@ -1,0 +1,93 @@
+"""Figures, verdicts and other people's text, worded the same in every report."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from narrowbit._quality.results import Case, Metric, Setting
+
+# Control characters, line and paragraph separators, marks that reorder the text around them,
+# surrogates (from file names that are not UTF-8), and the two code points that XML also forbids.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+_LONGEST_NAME = 200
+
+
+def visible(text: str) -> str:
+    """One line that no terminal or parser acts on, with Python's escapes for what they would."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    if math.isnan(value):
+        return "NaN"
+    size = abs(value)
+    if size >= 1e6 or 0 < size < 1e-4:
+        return f"{value:.2e}"
+    if 0 < size < 1e-2:
+        return f"{value:#.3g}"
+    return f"{value:.2f}" if size >= 10 else f"{value:.4f}"
+
+
+def limit_of(metric: Metric) -> str:
+    return "" if metric.limit is None else str(float(metric.limit)).removesuffix(".0")
+
+
+def value_of(metric: Metric) -> str:
+    """The value, with more digits where rounding would put it on the wrong side of the limit."""
+    if metric.limit is None:
+        return figure(metric.value)
+    texts = [figure(metric.value), *(f"{metric.value:.{digits}g}" for digits in range(5, 18))]
+    return next((t for t in texts if (float(t) <= metric.limit) == metric.passed), texts[-1])
+
+
+def memory(count: int | None) -> str:
+    if count is None:
+        return ""
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count / 2**10:.2f} KiB"
+
+
+def setting(value: Setting) -> str:
+    if isinstance(value, list | tuple):
+        items = (f'"{shortened(item)}"' if isinstance(item, str) else str(item) for item in value)
+        return f"[{', '.join(items)}]"
+    return "none" if value is None else str(value)
+
+
+def verdict(passed: bool) -> str:
+    return "PASS" if passed else "FAIL"
+
+
+def outcome(case: Case) -> str:
+    return "ERROR" if case.error is not None else verdict(case.passed)
+
+
+def reasons(case: Case) -> list[str]:
+    """Why a case did not pass."""
+    if case.error is not None:
+        return [case.error or "it could not be run", *case.faults]
+    found = [*case.faults, *(_excess(metric) for metric in case.metrics if not metric.passed)]
+    return found if found or case.passed else ["no figure has a limit, so nothing was judged"]
+
+
+def tally(cases: Sequence[Case]) -> str:
+    passed = sum(case.passed for case in cases)
+    broken = sum(case.error is not None for case in cases)
+    text = f"{passed} of {len(cases)} case{'' if len(cases) == 1 else 's'} passed"
+    return f"{text}, {broken} could not be run" if broken else text
+
+
+def _excess(metric: Metric) -> str:
+    if math.isnan(metric.value):
+        return f"{metric.label} is not a number"
+    return f"{metric.label} is {value_of(metric)}, above the limit of {limit_of(metric)}"
