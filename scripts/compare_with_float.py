@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 import narrowbit
+from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._cli import models
 from narrowbit._cli.terminal import format_bytes, note
 
 PROMPT = "Explain in two sentences why the sky is blue."

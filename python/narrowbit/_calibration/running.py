@@ -13,14 +13,17 @@ _PRODUCTS = {"linear", "addmm", "matmul", "bmm", "baddbmm", "scaled_dot_product_
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, no gradients, no compiled code (which would miss hooks), and a private RNG."""
+def evaluating(model: nn.Module, *, widen: bool = True) -> Iterator[None]:
+    """Eval mode, no gradients, no compiled code (which would miss hooks), and a private RNG.
+
+    With `widen`, 16-bit CPU tensors are multiplied in fp32.
+    """
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(forked_rng(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(_is_cpu_half(parameter) for parameter in model.parameters()):
+        if widen and any(_is_cpu_half(parameter) for parameter in model.parameters()):
             stack.enter_context(_WideProducts())
         try:
             model.eval()

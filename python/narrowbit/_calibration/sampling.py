@@ -18,13 +18,25 @@ SEED = 0
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def sample_text(model: nn.Module, progress: Progress, seed: int = SEED) -> Tensor:
+class NonFiniteLogitsError(ValueError):
+    pass
+
+
+def sample_text(
+    model: nn.Module,
+    progress: Progress,
+    seed: int = SEED,
+    *,
+    windows: int = WINDOWS,
+    length: int = WINDOW_TOKENS,
+    first_token: int | None = None,
+) -> Tensor:
     """Token ids [windows, tokens] on the CPU, drawn as one batch at temperature 1."""
     config = _language_config(model)
     generator = torch.Generator().manual_seed(seed)
-    length = context_length(model, WINDOW_TOKENS)
-    ids = torch.zeros((WINDOWS, length), dtype=torch.int64, device="cpu")
-    ids[:, 0] = _first_tokens(config, generator)
+    length = context_length(model, length)
+    ids = torch.zeros((windows, length), dtype=torch.int64, device="cpu")
+    ids[:, 0] = _first_tokens(config, windows, generator) if first_token is None else first_token
     accepted = inspect.signature(model.forward).parameters
     cache_name = next((key for key in _CACHE_NAMES if key in accepted), "")
     device = input_device(model)
@@ -49,9 +61,9 @@ def _language_config(model: Any) -> Any:
     return model.config.get_text_config()
 
 
-def _first_tokens(config: Any, generator: torch.Generator) -> Tensor:
+def _first_tokens(config: Any, windows: int, generator: torch.Generator) -> Tensor:
     """A sequence's first token draws extreme activations, and in use it may or may not be BOS."""
-    tokens = torch.randint(config.vocab_size, (WINDOWS,), generator=generator, device="cpu")
+    tokens = torch.randint(config.vocab_size, (windows,), generator=generator, device="cpu")
     bos = getattr(config, "bos_token_id", None)
     if isinstance(bos, int) and 0 <= bos < config.vocab_size:
         tokens[::2] = bos
@@ -63,7 +75,7 @@ def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     cumulative = logits.float().softmax(-1).cpu().cumsum(-1)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
-        raise ValueError(
+        raise NonFiniteLogitsError(
             'quantize: `calibration` is "self", which needs finite logits, but the float model '
             "gave inf or NaN"
         )

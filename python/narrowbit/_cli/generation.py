@@ -9,8 +9,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 
 from narrowbit._calibration.text import context_length
+from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
-from narrowbit._cli import models
 from narrowbit._cli.terminal import format_bytes, note
 
 # Below this, logits over the temperature can overflow, and sampling is greedy anyway.

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.inspection import TOKEN_COUNTS, Findings, LayerFacts, examine
-from narrowbit._cli import models
 from narrowbit._cli.terminal import format_bytes
 from narrowbit._quantize.report import abridged
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import narrowbit
 from checkpoint.support import block, contents, output, schemes
-from narrowbit._cli import models as model_loading
+from narrowbit._checkpoint import models as model_loading
 from narrowbit._nn import SCHEMES
 from tiny_models import relative_error, tiny_model, tiny_tokenizer
 

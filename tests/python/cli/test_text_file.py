@@ -4,8 +4,8 @@ import unicodedata
 
 import pytest
 
-from narrowbit._cli import text_file
-from narrowbit._cli.text_file import read_text
+from narrowbit import _text_file
+from narrowbit._text_file import read_text
 
 TEXT = "First line\n\nCafé “quoted” costs 5 €\n"
 
@@ -49,7 +49,7 @@ def test_gives_the_clean_text(data, tmp_path):
     ],
 )
 def test_names_the_cause(data, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_text_file, "MAX_BYTES", 1000)
     (tmp_path / "sample.txt").write_bytes(data)
     with pytest.raises(ValueError, match=rf"sample\.txt .*{cause}"):
         read_text(tmp_path / "sample.txt")

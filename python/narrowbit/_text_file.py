@@ -19,6 +19,12 @@ MAX_BYTES = 32 * 2**20
 
 def read_text(path: Path) -> str:
     """Returns the text without the differences that do not show in an editor."""
+    lines = unicodedata.normalize("NFC", read_verbatim(path)).rstrip().split("\n")
+    return "".join(f"{line.rstrip()}\n" for line in lines)
+
+
+def read_verbatim(path: Path) -> str:
+    """Returns the text with only its encoding and its line ends made uniform."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     encoding = next((name for mark, name in _MARKED_ENCODINGS if data.startswith(mark)), "UTF-8")
@@ -40,8 +46,7 @@ def read_text(path: Path) -> str:
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).removesuffix("\x1a")
     if not text.strip():
         raise ValueError(f"{path} holds no text")
-    lines = unicodedata.normalize("NFC", text).rstrip().split("\n")
-    return "".join(f"{line.rstrip()}\n" for line in lines)
+    return text
 
 
 def _is_wide(data: bytes) -> bool:
