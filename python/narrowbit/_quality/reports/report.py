@@ -83,8 +83,9 @@ def check_report_path(path: str | os.PathLike[str]) -> None:
 
 def print_report(report: Report) -> None:
     """Prints the table, fitted to a terminal and in colour there."""
-    console = Console(file=sys.stdout)
-    width = console.width if sys.stdout.isatty() else terminal.UNLIMITED
+    is_terminal = sys.stdout.isatty()
+    console = Console(file=sys.stdout, force_terminal=is_terminal)
+    width = console.width if is_terminal else terminal.UNLIMITED
     with console.capture() as captured:
         console.print(terminal.render(report.cases, report._environment, width), soft_wrap=True)
     text = captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -1,6 +1,7 @@
-"""Made-up findings, since a report only draws what it is given."""
+"""Made-up findings, since a report only draws what it is given, and parsers for the result."""
 
 import dataclasses
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def case_saying(image_case):
             id=text,
             reference=text,
             candidate=text,
-            settings={"negative_prompt": text, text: 1},
+            settings={"negative_prompt": text, f"<{text}>": 1},
             samples=tuple(dataclasses.replace(sample, name=text) for sample in image_case.samples),
             passages=(Passage(text, (text,), (0.5,)),),
             layers=tuple(LayerError(text, "fp8", 0.1) for _ in range(30)),
@@ -93,3 +94,57 @@ def case_saying(image_case):
         )
 
     return build
+
+
+class Element(dict):
+    """An HTML element, which maps its attributes."""
+
+    def __init__(self, tag, attributes=()):
+        super().__init__(attributes)
+        self.tag, self.children, self.text = tag, [], ""
+
+    def all(self, tag=None, style=None):
+        found = []
+        for child in self.children:
+            if tag in (None, child.tag) and style in (None, *child.get("class", "").split()):
+                found.append(child)
+            found += child.all(tag, style)
+        return found
+
+
+class TreeBuilder(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.open = [Element("document")]
+
+    def handle_starttag(self, tag, attributes):
+        element = Element(tag, attributes)
+        self.open[-1].children.append(element)
+        if tag not in ("br", "img", "meta", "wbr"):
+            self.open.append(element)
+
+    def handle_endtag(self, tag):
+        assert self.open.pop().tag == tag
+
+    def handle_data(self, data):
+        for element in self.open:
+            element.text += data
+
+
+@pytest.fixture
+def from_html():
+    def parse(markup):
+        builder = TreeBuilder()
+        builder.feed(markup)
+        (document,) = builder.open
+        return document
+
+    return parse
+
+
+@pytest.fixture
+def from_markdown(from_html):
+    """Parses with GitHub's own library, which is told to let HTML through."""
+    cmarkgfm = pytest.importorskip("cmarkgfm")
+    options = cmarkgfm.Options.CMARK_OPT_UNSAFE
+    return lambda text: from_html(cmarkgfm.github_flavored_markdown_to_html(text, options))

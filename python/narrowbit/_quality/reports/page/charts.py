@@ -1,7 +1,8 @@
 """Charts laid out in percentages, so that their text keeps its size on any screen."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from narrowbit._quality.reports.page.markup import Html, tag
 from narrowbit._quality.reports.wording import figure
@@ -22,7 +23,8 @@ def column_chart(
     """A column for each value, with the first and the last named below and the rest on hover."""
     ticks = _ticks(_largest([*values, limit or 0]))
     top, slot = ticks[-1], 1 / len(values)
-    gap = 0.2 * slot if len(values) <= _MOST_WITH_GAPS else 0
+    is_dense = len(values) > _MOST_WITH_GAPS
+    gap = 0 if is_dense else 0.2 * slot
     shapes = [_level(tick / top, "grid") for tick in ticks]
     # A marked column has an outline, to show when it is under a pixel wide. Draw those last.
     for index in sorted(range(len(values)), key=lambda index: index in marked):
@@ -45,8 +47,8 @@ def column_chart(
         "div",
         tag("div", *(tag("span", f"{tick:g}") for tick in reversed(ticks)), class_="ticks"),
         tag("svg", *shapes, role="img", aria_label=title),
-        tag("div", tag("span", names[0]), tag("span", names[-1]), class_="ends"),
-        class_="chart",
+        tag("div", *(tag("span", *_breakable(names[end])) for end in (0, -1)), class_="ends"),
+        class_="chart dense" if is_dense else "chart",
     )
 
 
@@ -57,10 +59,16 @@ def layer_bars(layers: Sequence[LayerError], *, marked: bool) -> Html:
     for layer in layers:
         length = f"width:{_percent(_share(layer.error, top))}"
         bar = tag("span", class_=_colour(layer.error, marked), style=length)
-        name = tag("span", layer.name, " ", tag("small", layer.scheme), class_="name")
+        name = tag("span", *_breakable(layer.name), " ", tag("small", layer.scheme), class_="name")
         error = tag("span", figure(layer.error), class_="figure")
         rows.append(tag("div", name, tag("span", bar, class_="track"), error))
     return tag("div", *rows, class_="bars")
+
+
+def _breakable(name: str) -> Iterator[str]:
+    """Lets a long name wrap at its dots and underscores."""
+    for piece in re.split(r"(?<=[._])", name):
+        yield from (piece, tag("wbr"))
 
 
 def _largest(values: Iterable[float]) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from narrowbit._quality.reports.tables import Table
 from narrowbit._quality.reports.wording import visible
 
-_VOID_ELEMENTS = ("br", "img", "meta")
+_VOID_ELEMENTS = ("br", "img", "meta", "wbr")
 
 
 class Html(str):

@@ -62,21 +62,20 @@ def _frames(scores: tuple[float, ...], limit: float | None) -> Iterator[Html]:
     worst = max(range(len(scores)), key=lambda index: tables.badness(scores[index]))
     names = [f"frame {index + 1}" for index in range(len(scores))]
     yield note(
-        f"LPIPS of each frame. The worst is {names[worst]}, at {figure(scores[worst])}.",
+        f"LPIPS of each frame. The worst, pictured, is {names[worst]} at {figure(scores[worst])}.",
         "" if limit is None else " The dashed line is the limit on the mean.",
     )
     yield column_chart(scores, names, title="LPIPS of each frame", marked=[worst], limit=limit)
 
 
 def _figures(sample: Sample) -> Iterator[Html]:
-    which = ", worst frame" if sample.frame_lpips else ""
     reference, candidate = sample.reference, sample.candidate
     for caption, picture in (("Reference", reference), ("Candidate", candidate)):
         if picture is not None:
-            yield _figure(caption + which, picture)
+            yield _figure(caption, picture)
     if reference is not None and candidate is not None and reference.shape == candidate.shape:
         levels = np.abs(reference.astype(np.int16) - candidate).max(axis=-1).astype(np.uint8)
-        yield _figure(f"Difference, at most {levels.max()}", levels)
+        yield _figure(f"Difference, max {levels.max()}", levels)
 
 
 def _figure(caption: str, pixels: NDArray[np.uint8]) -> Html:
