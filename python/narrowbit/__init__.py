@@ -7,10 +7,10 @@ from narrowbit._attention import import_hook as _import_hook
 
 if TYPE_CHECKING:
     from narrowbit import compat, ops
+    from narrowbit._api import load, quantize, save
     from narrowbit._attention.drop_in import attention
-    from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, load, register, save, unregister
+    from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, register, unregister
     from narrowbit._nn import QuantizedLinear
-    from narrowbit._quantize import quantize
 
 __all__ = [
     "NarrowbitConfig",
@@ -30,10 +30,8 @@ __all__ = [
 _HOMES = {
     "QuantizedLinear": "_nn",
     "attention": "_attention.drop_in",
-    "quantize": "_quantize",
-    **dict.fromkeys(
-        ("NarrowbitConfig", "QuarkConfig", "load", "register", "save", "unregister"), "_checkpoint"
-    ),
+    **dict.fromkeys(("load", "quantize", "save"), "_api"),
+    **dict.fromkeys(("NarrowbitConfig", "QuarkConfig", "register", "unregister"), "_checkpoint"),
 }
 
 

@@ -28,6 +28,8 @@ def calibrate(
     calibration: object,
     tokenizer: Any,
     progress: Progress,
+    *,
+    smooths: bool = True,
 ) -> Recipe:
     """Runs the float model, which it leaves as it was."""
     with evaluating(model):
@@ -36,7 +38,7 @@ def calibrate(
         batches = keeping_probes(batches, probes)
         records, count = record_activations(model, layers, batches, total, progress)
         _check_coverage(layers, records, scheme)
-        folds = find_folds(model, layers, probes[0])
+        folds = find_folds(model, layers, probes[0]) if smooths else []
         for probe in probes:
             folds = verified_folds(model, folds, probe)
     folds = [fold for fold in folds if fold.consumers.keys() <= records.keys()]

@@ -78,11 +78,14 @@ class Source:
         self._variant = options.get("variant")
         self._download = {key: options[key] for key in _DOWNLOAD_OPTIONS if options.get(key)}
 
+    def is_folder_or_id(self) -> bool:
+        is_id = not os.path.exists(self.name) and bool(_HUB_ID.fullmatch(self.name))
+        return is_id or os.path.isdir(self.name)
+
     def config_file(self) -> Path:
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file; give the model's folder")
-        is_folder = os.path.isdir(self.name)
-        if not is_folder and not _HUB_ID.fullmatch(self.name):
+        if not self.is_folder_or_id():
             raise FileNotFoundError(f"model folder {self.name!r} does not exist")
         try:
             file = self.find("config.json", explain_absence=True)
@@ -95,14 +98,14 @@ class Source:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a model")
         return file
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, stem: str = "model") -> list[Path]:
         suffix = f".{self._variant}" if self._variant else ""
-        if single := self.find(f"model{suffix}.safetensors"):
+        if single := self.find(f"{stem}{suffix}.safetensors"):
             return [single]
-        index = self.find(f"model.safetensors.index{suffix}.json")
+        index = self.find(f"{stem}.safetensors.index{suffix}.json")
         if index is None:
             raise FileNotFoundError(
-                f"{self.name} has no model{suffix}.safetensors and no index of shards; "
+                f"{self.name} has no {stem}{suffix}.safetensors and no index of shards; "
                 "narrowbit reads only safetensors"
             )
         shards = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import tempfile
@@ -32,6 +33,11 @@ _CHECKPOINT_FILES = (
     "additional_chat_templates",
     "preprocessor_config.json",
     "processor_config.json",
+    "model_index.json",
+    "scheduler_config.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model-*-of-*.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
 )
 
 
@@ -88,9 +94,9 @@ def _check_replaceable(target: Path, force: bool, source: str) -> None:
         )
     if not any(target.iterdir()):
         return
-    config = target / "config.json"
-    weights = ("model.safetensors", "model.safetensors.index.json")
-    if not (config.is_file() and any((target / name).is_file() for name in weights)):
+    is_pipeline = (target / "model_index.json").is_file()
+    config = target / ("model_index.json" if is_pipeline else "config.json")
+    if not (is_pipeline or _is_model(target)):
         raise FileExistsError(
             f"{target} is not empty and is not a checkpoint, so even force does not replace it"
         )
@@ -100,17 +106,34 @@ def _check_replaceable(target: Path, force: bool, source: str) -> None:
         raise FileExistsError(f"{target} already exists; --force (force=True) replaces it")
 
 
+def _is_model(folder: Path) -> bool:
+    stems, ends = ("model", "diffusion_pytorch_model"), ("", ".index.json")
+    weights = (folder / f"{stem}.safetensors{end}" for stem in stems for end in ends)
+    return (folder / "config.json").is_file() and any(file.is_file() for file in weights)
+
+
+def _components(folder: Path) -> set[Path]:
+    """A pipeline has a folder for each, which is a checkpoint in its turn."""
+    try:
+        names = json.loads((folder / "model_index.json").read_bytes())
+        return {path for path in folder.iterdir() if path.name in names and not path.is_symlink()}
+    except (OSError, ValueError, TypeError):
+        return set()
+
+
 def _holds(folder: Path, path: Path) -> bool:
     path = path.resolve()
     return any(folder.samefile(ancestor) for ancestor in (path, *path.parents))
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
-    written = set(os.listdir(new))
+    components = {path for path in _components(old) if path.is_dir()}
 
     def replaced(directory: str, names: list[str]) -> list[str]:
-        if Path(directory) != old:
+        if Path(directory) not in (old, *components):
             return []
+        twin = new / Path(directory).relative_to(old)
+        written = {path.name for path in twin.glob("*") if old / path.name not in components}
         return [
             name
             for name in names

@@ -23,7 +23,7 @@ def quantized_layers(model: torch.nn.Module) -> dict[str, QuantizedLinear]:
 
 
 def describe(model: PreTrainedModel) -> Layout:
-    prefix = model.base_model_prefix if model.base_model is model else ""
+    prefix = model.base_model_prefix if getattr(model, "base_model", None) is model else ""
     layout = Layout(model.dtype, optional_prefix=prefix)
     modules = modules_as_stored(model)
     linear = [p for p, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D)]

@@ -48,13 +48,14 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> PreT
     return _load(source, from_pretrained_options, is_empty=False)
 
 
-def load_empty(source: str | os.PathLike[str]) -> PreTrainedModel:
+def load_empty(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """Loads a float checkpoint onto the meta device, from its headers alone.
 
     The model has the names, dtypes and ties that `load` would give it.
     """
     # Newer releases look for hub kernels by default, and fail on that device.
-    return _load(source, {"device_map": {"": "meta"}, "use_kernels": False}, is_empty=True)
+    options |= {"device_map": {"": "meta"}, "use_kernels": False}
+    return _load(source, options, is_empty=True)
 
 
 def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool) -> PreTrainedModel:

@@ -39,10 +39,11 @@ class Placement:
 
 
 def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placement:
-    rules = experts.sparing(experts.separate_paths(model), get_model_conversion_mapping(model))
+    own_rules = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+    rules = experts.sparing(experts.separate_paths(model), own_rules)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    wanted, prefix = model.state_dict(), model.base_model_prefix
+    wanted, prefix = model.state_dict(), getattr(model, "base_model_prefix", None)
     placement = Placement()
     for name in sorted(stored, key=dot_natural_key):
         placement.renamed[name] = renamed = rename_source_key(name, renamings, [])[0]
@@ -91,6 +92,8 @@ def saved_paths(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str] |
 
     Returns None if it would fuse one of the layers with another, or part it from its scales.
     """
+    if not isinstance(model, PreTrainedModel):  # diffusers renames nothing
+        return {path: path for path in map(layer_path, keys)}
     probes = {key: torch.empty(1, 1, device="meta") for key in keys}
     try:
         saved = {id(probe): key for key, probe in revert_weight_conversion(model, probes).items()}

@@ -98,7 +98,7 @@ def restore_shapes(layer: QuantizedLinear) -> None:
 
 def is_tied(model: PreTrainedModel, path: str) -> bool:
     """Works before loading, when the tensors are not yet shared."""
-    tied = model.all_tied_weights_keys
+    tied = getattr(model, "all_tied_weights_keys", {})
     return f"{path}.weight" in (*tied, *tied.values())
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch import nn
 from narrowbit._attention import models as attention_models
 from narrowbit._calibration import LayerRecipe, Progress, Recipe, calibrate
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._nn.diffusers_models import check_plain, diffusers_models
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import projections_of
 from narrowbit._nn.float_layers import is_float_linear
@@ -18,34 +19,13 @@ from narrowbit._quantize.report import Report, abridged, by_reason
 from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
 from narrowbit._quantize.swap import swap_in
 
-Model = TypeVar("Model", bound=nn.Module)
 _log = logging.getLogger("narrowbit")
 
 
-def quantize(
-    model: Model,
-    scheme: str,
-    *,
-    calibration: str | Iterable[Any] | None = None,
-    skip: Iterable[str] | None = None,
-    attention: str | None = None,
-) -> Model:
-    """Replaces the linear layers of `model` by `QuantizedLinear`, in place, and returns it.
-
-    The experts of a transformers mixture-of-experts model are quantized too, without calibration.
-    `calibration` is None (the model is never run), "self" (a language model samples its own text)
-    or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments.
-    `skip` names modules that stay float, by their names, the ends of their names, or globs.
-    `attention="int8"` also switches a transformers model to `narrowbit.attention`.
-    If this raises, the model is as it was. What was done is logged to the "narrowbit" logger.
-    """
-    report = quantize_with_report(
-        model, scheme, calibration=calibration, skip=skip, attention=attention
-    )
+def log_report(report: Report) -> None:
     limits = [line for why, line in report.float_lines().items() if why not in EXPECTED_REASONS]
     for line in report.summary():
         _log.log(logging.WARNING if line in limits else logging.INFO, "%s", line)
-    return model
 
 
 def quantize_with_report(
@@ -54,21 +34,24 @@ def quantize_with_report(
     *,
     calibration: str | Iterable[Any] | None = None,
     skip: Iterable[str] | None = None,
+    include: Iterable[str] | None = None,
     attention: str | None = None,
     tokenizer: Any = None,
     progress: Progress | None = None,
     is_loaded: bool = True,
+    smooths: bool = True,
 ) -> Report:
     """Does the work of `quantize`. With a `tokenizer`, calibration inputs may be strings.
 
     `progress(stage, done, total)` gets a total of 0 while the total is unknown. Unless it
     `is_loaded`, the model is on the meta device, and gets layers that hold no data either.
+    Calibration `smooths` no diffusion model: LoRAs made for the float one would no longer fit.
     """
     scheme = get_scheme(scheme)
     _check_arguments(model, scheme, calibration)
     if attention is not None:
         attention_models.check_choice("quantize", model, attention)
-    selection = select_layers(model, scheme, skip, is_loaded=is_loaded)
+    selection = select_layers(model, scheme, skip, include=include, is_loaded=is_loaded)
     if not selection.layers and not selection.experts:
         raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
     progress = progress or (lambda stage, done, total: None)
@@ -77,7 +60,10 @@ def quantize_with_report(
         if calibration is None or not selection.layers:
             recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
         else:
-            recipe = calibrate(model, selection.layers, scheme, calibration, tokenizer, progress)
+            smooths = smooths and next(diffusers_models(model), None) is None
+            recipe = calibrate(
+                model, selection.layers, scheme, calibration, tokenizer, progress, smooths=smooths
+            )
         built = {}
         for name, quantized in _build(model, scheme, selection, recipe):
             built[name] = _with_device_hook(quantized, model.get_submodule(name))
@@ -94,6 +80,8 @@ def _check_arguments(model: object, scheme: Scheme, calibration: object) -> None
         raise TypeError(
             f"quantize: `model` is a {type(model).__name__}, but needs to be a torch.nn.Module"
         )
+    for part in diffusers_models(model):
+        check_plain("quantize", part)
     if is_float_linear(model):
         raise ValueError(
             f"quantize: `model` is a bare {type(model).__name__}, which cannot be replaced in "

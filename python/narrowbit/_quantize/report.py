@@ -32,7 +32,9 @@ class Report:
             if scheme != self.scheme and names[0] not in self.weight_only
         ]
         lines += self.float_lines().values()
-        if self.calibration_inputs:
+        if self.calibration_inputs and not self.smoothed:
+            lines.append(f"Calibrated on {self.calibration_inputs} input(s), without smoothing")
+        elif self.calibration_inputs:
             lines.append(
                 f"Smoothed {_count(self.smoothed)} "
                 f"after {self.calibration_inputs} calibration input(s)"

@@ -9,18 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit._nn import Scheme
+from narrowbit._nn.diffusers_models import is_diffusers_model, kept_in_fp32
 from narrowbit._nn.float_experts import experts_obstacle, is_float_experts
 from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
 from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
+from narrowbit._quantize.sensitive import sensitive_modules
 from narrowbit._quantize.weight_readers import dtype_donors, weight_reader
 
 SKIPPED = "named in `skip`"
 OUTPUT_HEAD = "output head"
 TIED = "tied weight"
 ROUTER = "expert router"
+SENSITIVE = "sensitive"
 # The reasons that are policy. Any other is a limit, of which the user is warned.
-EXPECTED_REASONS = (SKIPPED, OUTPUT_HEAD, TIED, ROUTER)
+EXPECTED_REASONS = (SKIPPED, OUTPUT_HEAD, TIED, ROUTER, SENSITIVE)
 
 _MAX_INT8_DEPTH = 131071  # kMaxInt8Depth of the core
 
@@ -36,7 +39,12 @@ class Selection:
 
 
 def select_layers(
-    model: nn.Module, scheme: Scheme, skip: Iterable[str] | None, *, is_loaded: bool = True
+    model: nn.Module,
+    scheme: Scheme,
+    skip: Iterable[str] | None,
+    *,
+    include: Iterable[str] | None = None,
+    is_loaded: bool = True,
 ) -> Selection:
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped_names(list(modules), skip)
@@ -49,6 +57,7 @@ def select_layers(
     reasons = {
         **dict.fromkeys(_dtype_sources(model), "the model's dtype is read from its weight"),
         **dict.fromkeys(_held_outside_tree(model), "a plain attribute also refers to it"),
+        **dict.fromkeys(_sensitive(model, modules, include), SENSITIVE),
         **dict.fromkeys(tied_modules(model), TIED),
         **dict.fromkeys(_routers(modules), ROUTER),
         **dict.fromkeys(_output_heads(modules), OUTPUT_HEAD),
@@ -66,18 +75,44 @@ def select_layers(
     return selection
 
 
+def checked_entries(option: str, given: Iterable[str] | None) -> list[str]:
+    if given is None:
+        return []
+    entries = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+    if entries is None or not all(isinstance(entry, str) for entry in entries):
+        raise TypeError(
+            f"quantize: `{option}` is {given!r}, but needs to be a list of names or globs"
+        )
+    return entries
+
+
+def _matching(names: Iterable[str], entry: str) -> list[str]:
+    globs = (entry, f"*.{entry}")
+    return [name for name in names if name and any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def _sensitive(
+    model: nn.Module, modules: dict[str, nn.Module], include: Iterable[str] | None
+) -> set[nn.Module]:
+    """An entry must match the layer itself, so that naming a block cannot take one unawares."""
+    layers = set(filter(is_float_linear, sensitive_modules(model)))
+    names = [name for name, module in modules.items() if module in layers]
+    for entry in checked_entries("include", include):
+        if not (matches := _matching(names, entry)):
+            hint = f"such as {names[-1]!r}" if names else "and this model has none"
+            raise ValueError(
+                f"quantize: `include` has {entry!r}, but needs a pipeline's component, "
+                f"or a sensitive layer, {hint}"
+            )
+        layers -= {modules[name] for name in matches}
+    return layers
+
+
 def _skipped_names(names: list[str], skip: Iterable[str] | None) -> set[str]:
     """An entry matches whole trailing components of a name, and covers what lies below."""
-    if skip is None:
-        return set()
-    entries = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else None
-    if entries is None or not all(isinstance(entry, str) for entry in entries):
-        raise TypeError(f"quantize: `skip` is {skip!r}, but needs to be a list of names or globs")
     skipped: set[str] = set()
-    for entry in entries:
-        globs = (entry, f"*.{entry}")
-        matches = [name for name in names if name and any(fnmatchcase(name, g) for g in globs)]
-        if not matches:
+    for entry in checked_entries("skip", skip):
+        if not (matches := _matching(names, entry)):
             raise ValueError(
                 f"quantize: `skip` has {entry!r}, which matches no module; "
                 f"it needs a name such as {names[-1]!r}, the end of one, or a glob"
@@ -128,6 +163,13 @@ def _dtype_sources(model: nn.Module) -> Iterator[nn.Module]:
                     if getattr(inner, "bias", None) is None:
                         yield inner
                     break
+        if is_diffusers_model(module):  # its `dtype` passes over what it keeps in fp32
+            kept = kept_in_fp32(module)
+            names = (name for name, _ in module.named_parameters())
+            first = next((name for name in names if not any(word in name for word in kept)), "")
+            inner = module.get_submodule(first.rpartition(".")[0])
+            if getattr(inner, "bias", None) is None:
+                yield inner
 
 
 def _held_outside_tree(model: nn.Module) -> Iterator[nn.Module]:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from narrowbit._calibration import Recipe
+from narrowbit._nn.diffusers_models import diffusers_models
 from narrowbit._quantize.selection import Selection
 
 
@@ -18,6 +19,7 @@ def swap_in(
     ]
     pretrained = [inner for inner in model.modules() if hasattr(type(inner), "base_model_prefix")]
     holders: list[Any] = [*pretrained, *(inner.config for inner in pretrained)]
+    holders += (inner for part in diffusers_models(model) for inner in part.modules())
     old_attributes = [(vars(holder), dict(vars(holder))) for holder in holders]
     old_values = [(parameter, parameter.data) for parameter, _ in recipe.norm_values]
     try:
@@ -31,6 +33,10 @@ def swap_in(
             from narrowbit._checkpoint import mark_quantized
 
             mark_quantized(model)
+        for part in diffusers_models(model):
+            from narrowbit._quantize.diffusers_guards import guard
+
+            guard(part)
     except BaseException:
         for parameter, value in old_values:
             parameter.data = value

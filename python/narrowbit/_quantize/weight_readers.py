@@ -20,7 +20,9 @@ from narrowbit._nn import Scheme
 _KEPT_BY_PACKED = frozenset({"device", "is_cuda", "is_meta", "ndim", "dim"})
 _KEPT_BY_UNPACKED = _KEPT_BY_PACKED | {"numel", "shape", "size"}
 # Methods that build or resize a float model, and that inference never calls.
-_SET_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|resized|prune|load|save)(_|$)")
+_SET_UP = re.compile(
+    r"(^|_)(init|initialize|reset|tie|resize|resized|prune|load|save|fuse_projections)(_|$)"
+)
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 Path = tuple[str, ...]
@@ -33,9 +35,11 @@ def weight_reader(model: nn.Module, name: str, scheme: Scheme) -> str | None:
     parent = model
     for depth, part in enumerate(parts):
         path = tuple(step for step in parts[depth:] if not step.isdigit())
-        suffixes, children = _weight_uses(type(parent), harmless)  # type: ignore[arg-type]
-        if path and (path[0] in children or any(path[-len(end) :] == end for end in suffixes)):
-            return type(parent).__name__
+        # diffusers' attention modules hand themselves to a processor.
+        for user in map(type, (parent, getattr(parent, "processor", parent))):
+            suffixes, children = _weight_uses(user, harmless)  # type: ignore[arg-type]
+            if path and (path[0] in children or any(path[-len(end) :] == end for end in suffixes)):
+                return user.__name__
         parent = parent.get_submodule(part)
     return None
 

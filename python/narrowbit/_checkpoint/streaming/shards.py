@@ -8,20 +8,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
+def write_shards(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int, stem: str = "model"
+) -> None:
     """A tensor that is larger than `shard_bytes` gets a shard of its own."""
     sizes = [*_write_numbered(folder, tensors, shard_bytes)]
     if len(sizes) == 1:
-        _numbered(folder, 0).rename(folder / "model.safetensors")
+        _numbered(folder, 0).rename(folder / f"{stem}.safetensors")
         return
     weight_map: dict[str, str] = {}
     for index, shard in enumerate(sizes):
-        name = f"model-{index + 1:05d}-of-{len(sizes):05d}.safetensors"
+        name = f"{stem}-{index + 1:05d}-of-{len(sizes):05d}.safetensors"
         _numbered(folder, index).rename(folder / name)
         weight_map |= dict.fromkeys(shard, name)
     metadata = {"total_size": sum(sum(shard.values()) for shard in sizes)}
     text = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2, sort_keys=True)
-    (folder / "model.safetensors.index.json").write_text(text + "\n", encoding="utf-8")
+    (folder / f"{stem}.safetensors.index.json").write_text(text + "\n", encoding="utf-8")
 
 
 def _write_numbered(

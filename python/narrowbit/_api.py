@@ -1,0 +1,79 @@
+"""`quantize`, `save` and `load`, which hand each kind of model to the package that knows it."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from narrowbit import _diffusion
+from narrowbit._nn.diffusers_models import is_diffusers_model
+from narrowbit._quantize import log_report, quantize_with_report
+
+Model = TypeVar("Model")
+
+
+def quantize(
+    model: Model,
+    scheme: str,
+    *,
+    calibration: str | Iterable[Any] | None = None,
+    skip: Iterable[str] | None = None,
+    include: Iterable[str] | None = None,
+    attention: str | None = None,
+) -> Model:
+    """Replaces the linear layers of `model` by `QuantizedLinear`, in place, and returns it.
+
+    `model` is a `torch.nn.Module`, or a diffusers pipeline, whose denoisers are quantized.
+    The experts of a transformers mixture-of-experts model are quantized too, without calibration.
+    `calibration` is None (the model is never run), "self" (a language model samples its own text)
+    or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments. A pipeline
+    takes prompts, or dicts of its call's keywords.
+    `skip` names modules that stay float, by their names, the ends of their names, or globs.
+    `include` names, in the same way, what would stay float by default: a pipeline's other
+    components, or sensitive layers of a diffusion model.
+    `attention="int8"` also switches a transformers or diffusers model to `narrowbit.attention`.
+    If this raises, the model is as it was. What was done is logged to the "narrowbit" logger.
+    """
+    work: Any = quantize_with_report
+    if _diffusion.is_pipeline(model):
+        work = _diffusion.quantize_pipeline
+    log_report(
+        work(
+            model, scheme, calibration=calibration, skip=skip, include=include, attention=attention
+        )
+    )
+    return model
+
+
+def save(
+    model: Any, folder: str | os.PathLike[str], *, format: str | None = None, force: bool = False
+) -> None:
+    """Writes a quantized transformers model, diffusers model or pipeline to `folder`.
+
+    `format` is "compressed-tensors", "bitsandbytes" or "quark". By default a loaded model keeps its
+    checkpoint's, and any other takes the first of these that holds its schemes.
+
+    The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
+    but never another kind of folder, nor the one that the model was loaded from.
+    """
+    # These are imported late, as transformers takes seconds and `quantize` does not need it.
+    if _diffusion.is_pipeline(model) or is_diffusers_model(_diffusion.uncompiled(model)):
+        from narrowbit._diffusion.checkpoint import save
+    else:
+        from narrowbit._checkpoint import save
+    save(model, folder, format=format, force=force)
+
+
+def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> Any:
+    """Loads a transformers model, a diffusers model or a pipeline from a folder or a hub id.
+
+    Quantized layers go straight into `QuantizedLinear`; a float checkpoint gives a float model,
+    unless `quantization_config` is a `NarrowbitConfig`.
+    Options such as `dtype` and `device_map` are those of `from_pretrained`. A checkpoint that is
+    damaged, or needs something that narrowbit lacks, raises `ValueError`.
+    """
+    if _diffusion.source_kind(source, **from_pretrained_options) is not None:
+        _diffusion.require_diffusers()
+        from narrowbit._diffusion.checkpoint import load
+    else:
+        from narrowbit._checkpoint import load
+    return load(source, **from_pretrained_options)

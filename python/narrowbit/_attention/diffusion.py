@@ -1,0 +1,79 @@
+"""Gives one diffusers model our attention.
+
+diffusers' list of back ends is closed, and many of its processors call PyTorch directly. All end in
+`scaled_dot_product_attention`, with their masks made ready. So that call is redirected while one
+of the model's attention modules runs, in that thread alone.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from narrowbit._attention.drop_in import attention
+
+_ROUTES = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})
+
+
+class _Redirection(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is scaled_dot_product_attention:
+            func = attention
+        return func(*args, **(kwargs or {}))
+
+
+def why_unsupported(model: nn.Module) -> str | None:
+    if any(_calls_pytorch(module.processor) for module in _attention_modules(model)):
+        return None
+    return f"{type(model).__name__} has no attention processor that calls PyTorch's attention"
+
+
+def switch(model: nn.Module) -> None:
+    """The change is to each module's class, so it outlasts new processors, hooks and copies."""
+    for module in _attention_modules(model):
+        if not hasattr(module, "_float_class"):
+            module.__class__ = _redirecting(type(module))  # type: ignore[arg-type]
+
+
+def is_switched(model: nn.Module) -> bool:
+    return any(hasattr(module, "_float_class") for module in _attention_modules(model))
+
+
+def _attention_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "set_processor")]
+
+
+def _calls_pytorch(processor: object) -> bool:
+    methods = inspect.getmembers(type(processor), inspect.isfunction)
+    return any(_ROUTES.intersection(inspect.unwrap(own).__code__.co_names) for _, own in methods)
+
+
+@functools.cache
+def _redirecting(base: type[nn.Module]) -> type[nn.Module]:
+    """A subclass of the same name, as diffusers and accelerate find modules by it."""
+
+    @functools.wraps(base.forward)
+    def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
+        with _Redirection():
+            return base.forward(self, *arguments, **options)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return _blank, (base,), self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "_float_class": base}
+    return type(base.__name__, (base,), members)
+
+
+def _blank(base: type[nn.Module]) -> nn.Module:
+    """For `pickle`, which cannot find the subclass by its name."""
+    return object.__new__(_redirecting(base))

@@ -1,0 +1,82 @@
+"""A pipeline's models, and which of them `quantize` takes."""
+
+import re
+import sys
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from narrowbit._quantize.selection import checked_entries
+
+_DENOISER_NAME = re.compile(r"(^|_)(transformer|unet)(_|$)")
+# For the likes of `prior` and `decoder`, which may be anything.
+_DENOISER_CLASS = re.compile(r"Transformer|UNet")
+
+
+def is_pipeline(value: object) -> bool:
+    utils = sys.modules.get("diffusers.pipelines.pipeline_utils")
+    return utils is not None and isinstance(value, utils.DiffusionPipeline)
+
+
+def uncompiled(model: Any) -> Any:
+    """What is inside torch.compile's wrapper."""
+    return getattr(model, "_orig_mod", model) if isinstance(model, nn.Module) else model
+
+
+def models_of(pipeline: Any) -> dict[str, nn.Module]:
+    components = pipeline.components.items()
+    return {name: uncompiled(each) for name, each in components if isinstance(each, nn.Module)}
+
+
+def is_denoiser(name: str, class_name: str) -> bool:
+    by_class = _DENOISER_CLASS.search(class_name) and not re.search("encoder|vae", name)
+    return bool(_DENOISER_NAME.search(name) or by_class)
+
+
+def denoisers(pipeline: Any) -> dict[str, nn.Module]:
+    """The models that run at each step, by their names in the pipeline."""
+    models = models_of(pipeline).items()
+    return {name: model for name, model in models if is_denoiser(name, type(model).__name__)}
+
+
+@dataclass(frozen=True)
+class Choice:
+    components: list[str]
+    # The entries that are left once those that name components are taken out.
+    skip: list[str]
+    include: list[str]
+
+
+def choose(
+    classes: dict[str, str], skip: Iterable[str] | None, include: Iterable[str] | None
+) -> Choice:
+    """`classes` has the class name of each model. To name a component names none of its layers."""
+    added, include = _split(checked_entries("include", include), classes)
+    removed, skip = _split(checked_entries("skip", skip), classes)
+    chosen = [
+        name
+        for name, class_name in classes.items()
+        if (name in added or is_denoiser(name, class_name)) and name not in removed
+    ]
+    if not chosen:
+        raise ValueError(
+            "quantize: the pipeline needs a component to quantize, but has no denoiser that is not "
+            f"in `skip`; name one of {', '.join(classes)} in `include`"
+        )
+    for entry in include:
+        if (name := entry.partition(".")[0]) in classes and name not in chosen:
+            raise ValueError(
+                f"quantize: `include` has {entry!r}, but needs the whole of {name!r}; "
+                "name the parts of it that stay float in `skip`"
+            )
+    return Choice(chosen, skip, include)
+
+
+def _split(entries: list[str], names: Collection[str]) -> tuple[set[str], list[str]]:
+    """The components that the entries name, and the entries that name none."""
+    named = {entry: [name for name in names if fnmatchcase(name, entry)] for entry in entries}
+    rest = [entry for entry in entries if not named[entry]]
+    return {name for matches in named.values() for name in matches}, rest
