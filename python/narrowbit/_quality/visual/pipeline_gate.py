@@ -1,0 +1,189 @@
+"""The gate on two diffusion pipelines, of which one is in memory at a time."""
+
+import dataclasses
+import gc
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from narrowbit._calibration import Progress
+from narrowbit._diffusion import is_pipeline
+from narrowbit._quality.results import Case, Setting
+from narrowbit._quality.visual import pipelines
+from narrowbit._quality.visual.frames import Frames, is_clip, size_of
+from narrowbit._quality.visual.jobs import Jobs, Runner, checked_list, plan_jobs
+from narrowbit._quality.visual.layer_watch import LayerWatch
+from narrowbit._quality.visual.lpips import Lpips
+from narrowbit._quality.visual.other_attention import OtherAttention
+from narrowbit._quality.visual.quantization import plan_quantization
+from narrowbit._quality.visual.rendering import RenderSettings, makes_clips
+from narrowbit._quality.visual.scoreboard import Scoreboard, check_request, check_shapes
+
+
+def gate_pipelines(
+    reference: Any,
+    candidate: Any = None,
+    *,
+    scheme: str | None = None,
+    skip: Iterable[str] | None = None,
+    include: Iterable[str] | None = None,
+    attention: str | None = None,
+    calibration: str | Iterable[str] | None = None,
+    prompts: str | Iterable[str] | None = None,
+    seeds: int | Iterable[int] | None = None,
+    size: Sequence[int] | None = None,
+    steps: int | None = None,
+    frames: int | None = None,
+    options: Mapping[str, Any] | None = None,
+    limit: float | None = None,
+    noise_floor: bool = False,
+    backbone: str = "alex",
+    backbone_weights: str | None = None,
+    full_resolution: bool = False,
+    task: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    offload: bool = False,
+    progress: Progress | None = None,
+) -> Case:
+    """Renders each prompt and seed with both, and compares. `size` is (width, height).
+
+    Each is a folder, a hub id or a pipeline, which is left as it was. Without a `candidate`, it is
+    the reference quantized to `scheme`.
+    """
+    progress = progress or (lambda stage, done, total: None)
+    check_request(task, limit)
+    quantization = plan_quantization(
+        candidate is not None,
+        scheme,
+        skip=skip,
+        include=include,
+        attention=attention,
+        calibration=calibration,
+    )
+    prompts, seeds = checked_list(prompts, str, "prompts"), checked_list(seeds, int, "seeds")
+    settings = RenderSettings(*_checked_size(size), steps, frames, dict(options or {}))
+    sources = [reference] if candidate is None else [reference, candidate]
+    for source, role in zip(sources, ("reference", "candidate"), strict=False):
+        pipelines.check_source(source, role)
+    placement = pipelines.choose_placement(sources, device, dtype, offload)
+    lpips = Lpips(backbone, backbone_weights, full_resolution)
+
+    progress("Loading the reference", 0, 0)
+    pipeline = placement.open(reference)
+    _check_task(pipeline, task)
+    jobs = plan_jobs(pipeline, prompts, seeds, settings)
+    twin = pipelines.twin_of(reference) if candidate is None and is_pipeline(reference) else None
+    watch = LayerWatch()
+    # On disk, as one long clip is a gigabyte, and would also count towards the next model's peak.
+    with tempfile.TemporaryDirectory(prefix="narrowbit-") as folder:
+        shelf = _Shelf(Path(folder))
+        runner = Runner(pipeline, jobs, "Rendering the reference", progress)
+        for output in runner.outputs(around_first=watch.recording(pipeline, jobs.steps)):
+            lpips.check_size(output, "the output")
+            shelf.put("reference", output)
+        reference_cost = runner.cost()
+        if noise_floor:
+            _render_noise_floor(Runner(pipeline, jobs, "Finding the noise floor", progress), shelf)
+        del runner
+
+        if quantization is not None:
+            pipeline = pipeline if twin is None else twin
+            quantization.apply(pipeline, jobs, progress)
+        else:
+            del pipeline
+            _release(placement, is_loaded_here=not is_pipeline(reference))
+            progress("Loading the candidate", 0, 0)
+            pipeline = placement.open(candidate)
+        runner = Runner(pipeline, jobs, "Rendering the candidate", progress)
+        for output in runner.outputs():
+            shelf.put("candidate", output)
+        candidate_cost, layers = runner.cost(), watch.errors(pipeline)
+        described = quantization.described() if quantization else {}
+        described["quantized"] = pipelines.quantized_share(pipeline)
+        del runner, pipeline, twin
+        _release(placement, is_loaded_here=not is_pipeline(candidate))
+
+        board = _scored(Scoreboard(lpips.to(placement.device), limit), jobs, shelf, progress)
+    name = pipelines.name_of(reference)
+    case = board.case(
+        name,
+        f"{name} in {scheme}" if candidate is None else pipelines.name_of(candidate),
+        {"dtype": str(placement.dtype).removeprefix("torch."), "offload": offload}
+        | described
+        | _shape_of(output)
+        | jobs.described(),
+    )
+    return dataclasses.replace(
+        case, reference_cost=reference_cost, candidate_cost=candidate_cost, layers=layers
+    )
+
+
+class _Shelf:
+    """Each run's outputs, in the order of the jobs."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._counts: Counter[str] = Counter()
+
+    def put(self, run: str, frames: Frames) -> None:
+        np.save(self._folder / f"{run}-{self._counts[run]}.npy", frames)
+        self._counts[run] += 1
+
+    def get(self, run: str, index: int) -> Frames:
+        return np.asarray(np.load(self._folder / f"{run}-{index}.npy"))
+
+    def __contains__(self, run: str) -> bool:
+        return run in self._counts
+
+
+def _checked_size(size: Sequence[int] | None) -> tuple[int | None, int | None]:
+    if size is None:
+        return None, None
+    if not isinstance(size, list | tuple) or len(size) != 2:
+        raise ValueError(f"the size is {size!r}, but needs to be (width, height)")
+    return size[0], size[1]
+
+
+def _check_task(pipeline: Any, task: str | None) -> None:
+    own = "video" if makes_clips(pipeline) else "image"
+    if task not in (None, own):
+        raise ValueError(f"the task is {task}, but that of {type(pipeline).__name__} is {own}")
+
+
+def _render_noise_floor(runner: Runner, shelf: _Shelf) -> None:
+    with OtherAttention() as attention:
+        for output in runner.outputs():
+            if not attention.has_switched:
+                raise ValueError(
+                    "there is no noise floor: the reference needs to use PyTorch's "
+                    "scaled_dot_product_attention, with a choice of kernels"
+                )
+            shelf.put("repeat", output)
+
+
+def _release(placement: pipelines.Placement, is_loaded_here: bool) -> None:
+    if is_loaded_here:
+        gc.collect()  # hooks tie a pipeline in cycles
+        if placement.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _scored(board: Scoreboard, jobs: Jobs, shelf: _Shelf, progress: Progress) -> Scoreboard:
+    for index, (prompt, seed) in enumerate(jobs):
+        pair = shelf.get("reference", index), shelf.get("candidate", index)
+        check_shapes(*pair, "the reference's output", "the candidate's")
+        board.add(prompt, seed, *pair, shelf.get("repeat", index) if "repeat" in shelf else None)
+        progress("Scoring", index + 1, len(jobs))
+    return board
+
+
+def _shape_of(output: Frames) -> dict[str, Setting]:
+    """As rendered: a pipeline may round what it was asked for."""
+    size: dict[str, Setting] = {"size": size_of(output)}
+    return size | {"frames": len(output)} if is_clip(output) else size

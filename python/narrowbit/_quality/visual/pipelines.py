@@ -1,0 +1,132 @@
+"""Brings each of the two pipelines into memory in its turn."""
+
+import copy
+import functools
+import itertools
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from narrowbit._api import load
+from narrowbit._checkpoint.models import choose_device
+from narrowbit._diffusion import denoisers, is_pipeline, is_pipeline_source
+from narrowbit._diffusion.components import models_of
+from narrowbit._diffusion.quantizing import weights_of
+from narrowbit._nn import QuantizedLinear
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How sources are loaded."""
+
+    device: torch.device
+    dtype: torch.dtype
+    offload: bool
+
+    def open(self, source: Any) -> Any:
+        if is_pipeline(source):
+            return source
+        pipeline = load(source, dtype=self.dtype)
+        try:
+            if self.offload:
+                pipeline.enable_model_cpu_offload(device=self.device)
+            else:
+                pipeline.to(self.device)
+        except torch.OutOfMemoryError:
+            raise ValueError(f"{source} does not fit on {self.device}; try --offload") from None
+        return pipeline
+
+
+def name_of(source: Any) -> str:
+    if is_pipeline(source):
+        return str(source.name_or_path or type(source).__name__)
+    return str(os.fspath(source))
+
+
+def check_source(source: object, role: str) -> None:
+    if is_pipeline(source) or is_pipeline_source(source):
+        return
+    shown = source if isinstance(source, str | os.PathLike) else f"(a {type(source).__name__})"
+    raise ValueError(
+        f"the {role} {shown} is not a diffusers pipeline, nor a folder or an available hub id "
+        "with a model_index.json"
+    )
+
+
+def choose_placement(
+    sources: list[Any],
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    offload: bool,
+) -> Placement:
+    """A pipeline object is never moved or cast, so a source follows it."""
+    chosen = choose_device(None if device is None else str(device))
+    named = _DTYPES.get(str(dtype or "bfloat16").removeprefix("torch."))
+    if named is None:
+        raise ValueError(f"the dtype is {dtype!r}, but needs to be one of {', '.join(_DTYPES)}")
+    objects = list(filter(is_pipeline, sources))
+    for pipeline in objects:
+        own_device, own_dtype = pipeline._execution_device, _dtype_of(pipeline)
+        if device and (
+            own_device.type != chosen.type or chosen.index not in (None, own_device.index)
+        ):
+            raise ValueError(f"the device is {chosen}, but the pipeline is on {own_device}")
+        if dtype and own_dtype != named:
+            raise ValueError(f"the dtype is {named}, but the pipeline's is {own_dtype}")
+    if objects:
+        _check_same_noise(*(_dtype_of(pipeline) for pipeline in (objects[0], objects[-1])))
+        chosen, named = objects[0]._execution_device, _dtype_of(objects[0])
+    if offload and (chosen.type != "cuda" or len(objects) == len(sources)):
+        raise ValueError("offloading needs a GPU, and a pipeline that the gate loads itself")
+    return Placement(chosen, named, offload)
+
+
+def _dtype_of(pipeline: Any) -> torch.dtype:
+    """That of most of its first denoiser, as some of a model's tensors stay float32."""
+    model = next(iter((denoisers(pipeline) or models_of(pipeline)).values()))
+    sizes: Counter[torch.dtype] = Counter()
+    for module in model.modules():
+        if not isinstance(module, QuantizedLinear):
+            for tensor in module.parameters(recurse=False):
+                sizes[tensor.dtype] += tensor.numel()
+    return max(_DTYPES.values(), key=sizes.__getitem__)
+
+
+def _check_same_noise(first: torch.dtype, second: torch.dtype) -> None:
+    draws = (
+        torch.randn(64, generator=torch.Generator().manual_seed(0), dtype=dtype).float()
+        for dtype in (first, second)
+    )
+    if not torch.allclose(*draws, atol=0.1):
+        raise ValueError(
+            f"the reference is {first} and the candidate {second}, for which PyTorch draws "
+            "different noise from one seed; give both the same dtype"
+        )
+
+
+def twin_of(pipeline: Any) -> Any:
+    """A pipeline that can be quantized without changing this one, whose weights it shares."""
+    twin = copy.copy(pipeline)
+    for name, model in models_of(pipeline).items():
+        if any(isinstance(vars(one).get("forward"), functools.partial) for one in model.modules()):
+            raise ValueError(
+                f"the pipeline's {name} has hooks, as for offloading, so the gate cannot quantize "
+                "a copy; give the pipeline's folder, or a candidate that is quantized already"
+            )
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        setattr(twin, name, copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}))
+    return twin
+
+
+def quantized_share(pipeline: Any) -> str:
+    models = denoisers(pipeline).values()
+    layers = (
+        one for model in models for one in model.modules() if isinstance(one, QuantizedLinear)
+    )
+    quantized = sum(layer.in_features * layer.out_features for layer in layers)
+    return f"{quantized / max(sum(map(weights_of, models)), 1):.1%} of the denoiser's weights"
