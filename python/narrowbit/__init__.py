@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from narrowbit._attention.drop_in import attention
     from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, register, unregister
     from narrowbit._nn import QuantizedLinear
+    from narrowbit._quality.gate import gate
 
 __all__ = [
     "NarrowbitConfig",
@@ -18,6 +19,7 @@ __all__ = [
     "QuarkConfig",
     "attention",
     "compat",
+    "gate",
     "load",
     "ops",
     "quantize",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "QuantizedLinear": "_nn",
     "attention": "_attention.drop_in",
+    "gate": "_quality.gate",
     **dict.fromkeys(("load", "quantize", "save"), "_api"),
     **dict.fromkeys(("NarrowbitConfig", "QuarkConfig", "register", "unregister"), "_checkpoint"),
 }

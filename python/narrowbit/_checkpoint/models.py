@@ -69,12 +69,12 @@ def _without_bar(factory: Any, arguments: tuple[Any, ...], options: dict[str, An
     return factory(*arguments, **{**options, "disable": True})
 
 
-def load_model(source: Source, device: torch.device) -> PreTrainedModel:
+def load_model(source: Source, device: torch.device, **options: Any) -> PreTrainedModel:
     """On the meta device, the model gets its names and dtypes, and no weight is read."""
     try:
         if device.type == "meta":
             return load_empty(source.name)
-        return load(source.name, device_map={"": device})
+        return load(source.name, device_map={"": device}, **options)
     except torch.OutOfMemoryError:
         raise ValueError(f"{source.name} does not fit on {device}; try --device cpu") from None
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError) as error:

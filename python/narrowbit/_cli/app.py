@@ -11,6 +11,7 @@ import typer
 
 from narrowbit._cli.bench import BenchCommand, bench
 from narrowbit._cli.doctor import doctor
+from narrowbit._cli.gate import gate
 from narrowbit._cli.generate import generate
 from narrowbit._cli.inspect import inspect
 from narrowbit._cli.quantize import quantize
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command()(quantize)
 app.command()(generate)
+app.command()(gate)
 app.command()(inspect)
 app.command(cls=BenchCommand)(bench)
 app.command()(doctor)

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from narrowbit import ops
 from narrowbit._calibration.folds import find_folds
 from narrowbit._calibration.inputs import Batch
-from narrowbit._nn import Scheme
+from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._nn.float_experts import is_float_experts
 from narrowbit._nn.float_layers import is_float_linear, weight_of
 from narrowbit._quality.results import LayerError
+from narrowbit._quantize.selection import select_layers
 
 ROWS = 32
 _log = logging.getLogger("narrowbit")
@@ -63,7 +64,7 @@ class LayerProbe:
 
         Without this, a smoothed layer would be given inputs on the wrong scale.
         """
-        layers = {name: one for name, one in reference.named_modules() if is_float_linear(one)}
+        layers = select_layers(reference, SCHEMES["int8"], None, is_loaded=False).layers
         try:
             folds = find_folds(reference, layers, example)
         except ValueError as error:  # calibration refuses such a model too
@@ -82,7 +83,7 @@ class LayerProbe:
         divisors = self._norm_divisors(modules)
         errors = []
         for name in filter(modules.__contains__, self._calls):
-            scheme = _scheme_name(modules[name])
+            scheme = scheme_name(modules[name])
             if scheme is None and name not in self._consumers:
                 continue
             output, expected = self._replay(name, modules[name], divisors.get(name))
@@ -154,7 +155,7 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32, copy=True)
 
 
-def _scheme_name(module: nn.Module) -> str | None:
+def scheme_name(module: nn.Module) -> str | None:
     schemes = (getattr(inner, "scheme", None) for inner in module.modules())
     return next((scheme.name for scheme in schemes if isinstance(scheme, Scheme)), None)
 
