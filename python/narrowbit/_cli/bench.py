@@ -29,6 +29,7 @@ _FAMILIES = {
     "attention": ("-d", "--shape"),
     "moe": ("-d", "-m", "--shape", "--scheme"),
     "memory": ("--scheme",),
+    "flux": ("-d", "--scheme"),
 }
 _LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -58,7 +59,7 @@ def _list_option(flag: str, meaning: str, default: str) -> Any:
 def bench(
     family: Annotated[
         str | None,
-        typer.Argument(metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all"),
+        typer.Argument(metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all but flux"),
     ] = None,
     dtypes: Annotated[
         list[str] | None,
@@ -82,7 +83,9 @@ def bench(
     schemes: Annotated[
         list[str] | None,
         _list_option(
-            "--scheme", "Schemes for linear, 4bit, moe and memory.", "int8, fp8; nf4, int4 for 4bit"
+            "--scheme",
+            "Schemes for linear, 4bit, moe, memory and flux.",
+            "int8, fp8; nf4, int4 for 4bit; fp8 for flux",
         ),
     ] = None,
     device: Device = None,
@@ -123,6 +126,7 @@ def bench(
 def _all_families(lists: Lists) -> list[str]:
     """A family sits out for a scheme that it cannot take, and for shapes of weights."""
     sits_out = {
+        "flux": True,  # it needs diffusers, and 32 GiB on a GPU
         "4bit": not all(scheme.packing for scheme in _schemes("4bit", lists)),
         "attention": "--shape" in lists,
         "moe": "--shape" in lists or any(s.activations == "static" for s in _schemes("moe", lists)),
@@ -133,7 +137,7 @@ def _all_families(lists: Lists) -> list[str]:
 def _schemes(family: str, lists: Lists) -> "list[Scheme]":
     from narrowbit._nn.schemes import get_scheme
 
-    defaults = ("nf4", "int4") if family == "4bit" else ("int8", "fp8")
+    defaults = {"4bit": ("nf4", "int4"), "flux": ("fp8",)}.get(family, ("int8", "fp8"))
     return [get_scheme(name) for name in lists.get("--scheme", defaults)]
 
 
@@ -148,6 +152,8 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
     on_cpu = device.type == "cpu"
     names = lists.get("-d", ["fp32" if family != "smoothquant" and on_cpu else "bf16"])
     dtypes = [getattr(torch, _dtype_name(name)) for name in names]
+    if family == "flux":
+        return _flux_tables(device, dtypes, schemes)
     if family == "attention":
         return attention.tables(device, dtypes, [_case(word) for word in lists.get("--shape", ())])
     rows = [_size("-m", word) for word in lists.get("-m", ())]
@@ -176,6 +182,20 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
             )
     weights = shapes or [four_bit.LLAMA_8B_MLP_WEIGHT]
     return four_bit.tables(device, dtypes, rows, weights, layers, schemes)
+
+
+def _flux_tables(
+    device: "torch.device", dtypes: "list[torch.dtype]", schemes: "list[Scheme]"
+) -> "Iterator[Table]":
+    from narrowbit._bench import flux
+    from narrowbit._diffusion import require_diffusers
+
+    require_diffusers()
+    for scheme in schemes:
+        if scheme.activations == "static":
+            raise ValueError(f"--scheme has {scheme.name!r}, but `bench flux` calibrates nothing")
+    size = flux.SMALL if device.type == "cpu" else flux.FLUX_1_DEV
+    return flux.tables(device, dtypes, size, schemes)
 
 
 def _dtype_name(word: str) -> str:

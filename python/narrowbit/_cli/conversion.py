@@ -17,6 +17,7 @@ from narrowbit._checkpoint.formats import WRITERS
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._checkpoint.streaming import Stream
 from narrowbit._cli.terminal import note, progress_display
+from narrowbit._diffusion import quiet_diffusers, source_kind
 from narrowbit._nn import Scheme
 from narrowbit._quantize import Report, quantize_with_report
 from narrowbit._quantize.request import (
@@ -60,6 +61,7 @@ def convert(
     output: str,
     calibration: str | None,
     skip: list[str] | None,
+    include: list[str] | None,
     attention: str | None,
     format: str | None,
     force: bool,
@@ -77,6 +79,18 @@ def convert(
     text = calibration_text(calibration)
     source = Source(model_name)
     target = check_destination(output, force=force, source=source.name)
+    if kind := source_kind(model_name):
+        with quiet_diffusers(), progress_display() as progress:
+            from narrowbit._cli import diffusion_conversion as diffusion
+
+            calibration = calibration or "none"
+            choices = skip, include, attention, format, force, device
+            job = diffusion.Job(source, target, scheme, calibration, text, *choices)
+            work = diffusion.convert_pipeline if kind == "pipeline" else diffusion.convert_model
+            outcome = work(job, progress)
+        return Conversion(outcome[0], target, calibration, *outcome[1:])
+    if include:
+        raise ValueError(f"--include is for diffusion models, and {model_name} is not one")
     if read_json_object(source.config_file()).get("quantization_config"):
         raise ValueError(f"{model_name} is quantized already; start from the float model")
 

@@ -79,13 +79,17 @@ def _plain_decoding(own: GenerationConfig, temperature: float) -> GenerationConf
     return GenerationConfig(**settings, **{name: getattr(own, name) for name in names})
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+def check_prompt(prompt: str) -> None:
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise ValueError("PROMPT is not valid UTF-8; check the terminal's encoding") from None
     if not prompt:
         raise ValueError("PROMPT is empty")
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    check_prompt(prompt)
     templated = chat and bool(tokenizer.chat_template)
     if templated:
         messages = [{"role": "user", "content": prompt}]

@@ -1,98 +1,39 @@
-"""The work and the output of `narrowbit inspect`."""
+"""The work of `narrowbit inspect`."""
 
-import dataclasses
 import json
-import math
-import re
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+
+import torch
 
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
-from narrowbit._checkpoint.inspection import TOKEN_COUNTS, Findings, LayerFacts, examine
-from narrowbit._cli.terminal import format_bytes
-from narrowbit._quantize.report import abridged
-
-_JSON_VERSION = 1
+from narrowbit._checkpoint.inspection import Findings, examine
+from narrowbit._cli.findings import faults, overview, paragraphs, to_dict
+from narrowbit._diffusion import quiet_diffusers, source_kind
 
 
 def run(model_name: str, device_name: str | None, as_json: bool) -> None:
     device = models.choose_device(device_name)
-    with models.quiet_transformers():
-        findings = examine(Source(model_name), device)
-    if as_json:
-        print(json.dumps(_to_dict(findings, str(device)), indent=2))
-    else:
-        print(*_overview(findings), *_layers(findings, str(device)), *_faults(findings), sep="\n")
-    if findings.problems:
-        more = f" (and {len(findings.problems) - 1} more)" if findings.problems[1:] else ""
-        raise ValueError(f"{model_name} would not load: {findings.problems[0]}{more}")
+    kind = source_kind(model_name)
+    with models.quiet_transformers() if kind is None else quiet_diffusers():
+        if kind == "pipeline":
+            from narrowbit._cli.pipeline_inspection import inspect_pipeline
 
+            problems = inspect_pipeline(model_name, device, as_json)
+        elif kind == "model":
+            from narrowbit._diffusion.checkpoint.inspection import examine_model
 
-def _to_dict(findings: Findings, device: str) -> dict[str, Any]:
-    content = dataclasses.asdict(findings)
-    for layer in content["layers"].values():
-        layer["kernels"] = dict(zip(TOKEN_COUNTS, layer["kernels"], strict=True))
-    bits = _bits_a_weight(findings)
-    sizes = {"bits": bits, "times_smaller": bits and 16 / bits}
-    return {"version": _JSON_VERSION, "device": device, **sizes, **content}
-
-
-def _bits_a_weight(findings: Findings) -> float | None:
-    """Files with a problem may be short of any number of weights."""
-    is_known = findings.weights and not findings.problems
-    return 8 * findings.stored_bytes / findings.weights if is_known else None
-
-
-def _overview(findings: Findings) -> Iterator[str]:
-    if findings.architecture:
-        yield f"Model    {findings.architecture} in {findings.dtype}, {findings.weights:,} weights"
-    yield f"Format   {findings.format or 'unknown'}"
-    size = f"Size     {format_bytes(findings.stored_bytes)} in {findings.files} file(s)"
-    if bits := _bits_a_weight(findings):
-        size += (
-            f": {bits:.2f} bits a weight, {bits / 16:.0%} of "
-            f"{format_bytes(2 * findings.weights)} in 16 bits"
-        )
-    yield size
-
-
-def _layers(findings: Findings, device: str) -> Iterator[str]:
-    """A paragraph for each scheme and its kernels, with a line for layers that are alike."""
-    sections: dict[tuple[str, tuple[str, ...]], dict[str, LayerFacts]] = defaultdict(dict)
-    for name, layer in findings.layers.items():
-        sections[layer.scheme, layer.kernels][name] = layer
-    for (scheme, kernels), layers in sections.items():
-        yield f"\n{scheme}: {len(layers)} layer(s), {_mean_bits(layers):.2f} bits a weight"
-        if len(set(kernels)) == 1:
-            yield f"  kernel on {device}: {kernels[0]}"
+            problems = _show(examine_model(Source(model_name), device), device, as_json)
         else:
-            for count, kernel in zip(TOKEN_COUNTS, kernels, strict=True):
-                yield f"  kernel on {device} for {count} token(s): {kernel}"
-        alike: dict[tuple[str, tuple[int, ...]], list[str]] = defaultdict(list)
-        for name, layer in layers.items():
-            alike[re.sub(r"\b\d+\b", "", name), layer.shape].append(name)
-        for (_, shape), names in alike.items():
-            yield f"  {'x'.join(map(str, shape)):>14}  {_in_brief(names)}"
+            problems = _show(examine(Source(model_name), device), device, as_json)
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
+        raise ValueError(f"{model_name} would not load: {problems[0]}{more}")
 
 
-def _mean_bits(layers: dict[str, LayerFacts]) -> float:
-    sizes = [(math.prod(layer.shape), layer.bits) for layer in layers.values()]
-    return sum(size * bits for size, bits in sizes) / max(sum(size for size, _ in sizes), 1)
-
-
-def _in_brief(names: list[str]) -> str:
-    """`abridged` joins names by their first index. Experts have a second, which is starred."""
-    starred = dict.fromkeys(re.sub(r"(\b\d+\..*?\.)\d+\b", r"\1*", name) for name in names)
-    if len(starred) == len(names):
-        return abridged(names)
-    return f"{abridged(starred)} ({len(names)} layers)"
-
-
-def _faults(findings: Findings) -> Iterator[str]:
-    yield ""
-    yield from (f"Warning: {warning}" for warning in findings.warnings)
-    yield from (f"Problem: {problem}" for problem in findings.problems)
-    if not findings.problems:
-        yield "No problem found"
+def _show(findings: Findings, device: torch.device, as_json: bool) -> list[str]:
+    """Returns the problems."""
+    if as_json:
+        print(json.dumps(to_dict(findings, str(device)), indent=2))
+    else:
+        print(*overview(findings), *paragraphs(findings, str(device)), *faults(findings), sep="\n")
+    return findings.problems

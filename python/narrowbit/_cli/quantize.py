@@ -26,13 +26,21 @@ def quantize(
         str | None,
         typer.Option(
             metavar="FILE|self|none",
-            help="A text file to calibrate on, self for text that the model samples, or none.",
+            help="A text file to calibrate on, self for text that the model samples, or none. "
+            "For a pipeline, a file of prompts.",
             show_default="self for a language model in int8, fp8 or a static scheme",
         ),
     ] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A module name or glob that stays float. Repeatable."),
+    ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A pipeline's component, or a sensitive layer, to quantize too. Repeatable.",
+        ),
     ] = None,
     attention: Annotated[
         str | None,
@@ -52,10 +60,12 @@ def quantize(
     device: options.Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Quantize a model and save it with its tokenizer."""
+    """Quantize a model or a diffusion pipeline, and save it."""
     from narrowbit._cli.conversion import convert
 
-    result = convert(model, scheme, output, calibration, skip, attention, format, force, device)
+    result = convert(
+        model, scheme, output, calibration, skip, include, attention, format, force, device
+    )
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
         return

@@ -1,7 +1,8 @@
-"""diffusers' pipelines and models. Only `checkpoint`, within this package, imports diffusers."""
+"""diffusers' pipelines and models. Importing this does not import diffusers; `checkpoint` does."""
 
 from narrowbit._diffusion.components import denoisers, is_pipeline, uncompiled
 from narrowbit._diffusion.quantizing import quantize_pipeline
+from narrowbit._diffusion.quiet import quiet_diffusers
 from narrowbit._diffusion.report import PipelineReport
 from narrowbit._diffusion.sources import is_pipeline_source, require_diffusers, source_kind
 
@@ -11,6 +12,7 @@ __all__ = [
     "is_pipeline",
     "is_pipeline_source",
     "quantize_pipeline",
+    "quiet_diffusers",
     "require_diffusers",
     "source_kind",
     "uncompiled",

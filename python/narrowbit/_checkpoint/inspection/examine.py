@@ -49,7 +49,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-def examine(source: Source, device: torch.device) -> Findings:
+def examine(source: Source, device: torch.device, **overrides: Any) -> Findings:
     """Reads the headers, and then one tensor at a time to check its values."""
     config_file, findings = source.config_file(), Findings()
     files: list[Path] = []
@@ -63,7 +63,8 @@ def examine(source: Source, device: torch.device) -> Findings:
             if generation_file := source.find("generation_config.json"):
                 read_json_object(generation_file)
         with about("model"):
-            config, _ = read_config(source.name, config_file, {"trust_remote_code": False})
+            options = {"trust_remote_code": False, **overrides}
+            config, _ = read_config(source.name, config_file, options)
             block = next(iter(take_blocks(config)), None)
             findings.format = _format_name(block, config_file)
             model = _empty_model(config, stored, config_file)

@@ -32,6 +32,10 @@ class LayerFacts:
     bits: float  # for each weight in the files, with scales and zero points
     kernels: tuple[str, ...]  # for each of TOKEN_COUNTS
 
+    @property
+    def is_float(self) -> bool:
+        return self.kernels == _FLOAT_KERNELS
+
 
 def describe_layers(
     model: PreTrainedModel, linear: Iterable[Layer], device: torch.device

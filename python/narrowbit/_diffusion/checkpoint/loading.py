@@ -18,7 +18,6 @@ from narrowbit._checkpoint.placeholders import restore_shapes
 from narrowbit._checkpoint.validation import check_values
 from narrowbit._diffusion.checkpoint.stored_model import StoredModel, unused_tensors
 from narrowbit._diffusion.checkpoint.stored_pipeline import HUB_OPTIONS, Component, StoredPipeline
-from narrowbit._diffusion.components import is_denoiser
 from narrowbit._diffusion.sources import source_kind
 from narrowbit._quantize.diffusers_guards import guard
 from narrowbit.ops._arguments import FLOAT_DTYPES
@@ -43,7 +42,7 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> Any:
         return _load_pipeline(StoredPipeline(source, **options), dtype, device, options)
     if unknown := sorted(options.keys() - _MODEL_OPTIONS):
         raise ValueError(f"load does not take {unknown[0]}= for a diffusers model")
-    return load_model(StoredModel(Source(source, **options)), _dtype(dtype), device)
+    return _load_model(StoredModel(Source(source, **options)), _dtype(dtype), device)
 
 
 def _device(device_map: Any) -> torch.device:
@@ -80,11 +79,10 @@ def _load_pipeline(
         )
     dtypes = {name: _dtype(given.get(name, given.get("default"))) for name in stored.components}
     stored.check_other_components()
-    models = {}
-    for name, component in stored.models.items():
-        if dtypes[name] is None and is_denoiser(name, component.class_name):
-            dtypes[name] = stored.denoiser_dtype()
-        models[name] = load_component(component, dtypes[name], device)
+    models = {
+        name: _load_component(component, dtypes[name] or stored.default_dtype(component), device)
+        for name, component in stored.models.items()
+    }
     rest = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
     others = {name: own for name, own in dtypes.items() if own is not None}
     pipeline = stored.kind.from_pretrained(
@@ -93,15 +91,15 @@ def _load_pipeline(
     return pipeline if device.type == "cpu" else pipeline.to(device)
 
 
-def load_component(component: Component, dtype: torch.dtype | None, device: torch.device) -> Any:
+def _load_component(component: Component, dtype: torch.dtype | None, device: torch.device) -> Any:
     if component.is_diffusers_model:
-        return load_model(StoredModel(component.source), dtype, device)
+        return _load_model(StoredModel(component.source), dtype, device)
     options = component.transformers_options() | ({"dtype": dtype} if dtype else {})
     # With a `device_map`, a model could not be moved or offloaded afterwards.
     return _checkpoint.load(component.folder, **options).to(device)  # type: ignore[arg-type]
 
 
-def load_model(stored: StoredModel, dtype: torch.dtype | None, device: torch.device) -> Any:
+def _load_model(stored: StoredModel, dtype: torch.dtype | None, device: torch.device) -> Any:
     """Without a `dtype`, each tensor keeps the one in which it is stored."""
     model = stored.empty(dtype or stored.dtype)
     contents = stored.survey(model)

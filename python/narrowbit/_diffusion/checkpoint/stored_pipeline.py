@@ -116,21 +116,18 @@ class StoredPipeline:
                 for tensor in read_headers([file]).values()
             )
 
-    def denoiser_dtype(self) -> torch.dtype | None:
-        """The dtype that the denoisers need in the place of their own, if any.
+    def default_dtype(self, component: Component) -> torch.dtype | None:
+        """The dtype that a model needs in the place of its own, if any.
 
         Some publishers store an fp32 denoiser beside a 16-bit text encoder, and the two do not run
         together. A quantized pipeline was saved in dtypes that do.
         """
         models = self.models
+        if not (component.is_diffusers_model and is_denoiser(component.name, component.class_name)):
+            return None
         encoder = models.get("text_encoder")
         if encoder is None or any(each.is_quantized for each in models.values()):
             return None
         stored = {tensor.dtype for tensor in read_headers(encoder.weight_files()).values()}
         half = torch.bfloat16 if "BF16" in stored else torch.float16 if "F16" in stored else None
-        dtypes = {
-            StoredModel(each.source).dtype
-            for name, each in models.items()
-            if each.is_diffusers_model and is_denoiser(name, each.class_name)
-        }
-        return half if dtypes == {torch.float32} else None
+        return half if StoredModel(component.source).dtype == torch.float32 else None

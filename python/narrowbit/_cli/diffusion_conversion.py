@@ -1,0 +1,134 @@
+"""The work of `narrowbit quantize` on a pipeline, or on one model of diffusers."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from narrowbit._calibration import Progress
+from narrowbit._checkpoint.files import Source
+from narrowbit._cli.terminal import note
+from narrowbit._diffusion import quantize_pipeline
+from narrowbit._diffusion.checkpoint import load, save
+from narrowbit._diffusion.checkpoint.saving import staged
+from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
+from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
+from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
+from narrowbit._nn import Scheme
+from narrowbit._quantize import Report, quantize_with_report
+from narrowbit._quantize.request import explaining_failed_inputs
+
+# The report, whether it was streamed, and the bytes of weights before and after.
+Outcome = tuple[Report, bool, int, int]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    target: Path
+    scheme: Scheme
+    calibration: str  # "none", "self", or the name of the file that held `text`
+    text: str | None
+    skip: list[str] | None
+    include: list[str] | None
+    attention: str | None
+    format: str | None
+    force: bool
+    device: torch.device
+
+
+def convert_model(job: Job, progress: Progress) -> Outcome:
+    if job.calibration != "none" or job.scheme.activations == "static":
+        raise ValueError(
+            f"{job.source.name} cannot be calibrated without its pipeline; give that instead"
+        )
+    stored = StoredModel(job.source)
+    _check_float(job, is_quantized=stored.block is not None)
+    stream = ModelStream(stored)
+    report = quantize_with_report(stream.model, job.scheme, is_loaded=False, **_choices(job))
+    with staged(job.target, force=job.force, source=job.source.name) as folder:
+        bar = partial(progress, "Quantizing")
+        stream.write(folder, format=job.format, device=job.device, progress=bar)
+    return report, True, _size(stored.files), _size(Source(job.target).weight_files(STEM))
+
+
+def convert_pipeline(job: Job, progress: Progress) -> Outcome:
+    calls = _calibration_calls(job)
+    stored = StoredPipeline(job.source.name)
+    _check_float(job, is_quantized=any(own.is_quantized for own in stored.components.values()))
+    stored.check_other_components()
+    stream = PipelineStream(stored, job.scheme, job.skip, job.include)  # which checks the names
+    obstacle = stream.obstacle() if calls is None else None
+    if obstacle:
+        note(f"Loading the whole float pipeline, as it cannot be streamed: {obstacle}")
+    if is_streamed := calls is None and not obstacle:
+        report: Report = stream.quantize(job.attention)
+        with staged(job.target, force=job.force, source=str(stored.folder)) as folder:
+            stream.write(folder, format=job.format, device=job.device, progress=progress)
+    else:
+        report = _in_memory(job, stored, calls, progress)
+    return report, is_streamed, _pipeline_size(stored), _pipeline_size(StoredPipeline(job.target))
+
+
+def _in_memory(
+    job: Job, stored: StoredPipeline, calls: list[Any] | None, progress: Progress
+) -> Report:
+    progress("Loading", 0, 0)
+    pipeline = load(stored.folder)
+    pipeline.set_progress_bar_config(disable=True)
+    if job.device.type == "cuda" and calls is not None:
+        if pipeline.model_cpu_offload_seq:  # so that one model at a time needs to fit
+            pipeline.enable_model_cpu_offload(device=job.device)
+        else:
+            pipeline.to(job.device)
+    with explaining_failed_inputs():
+        report = quantize_pipeline(
+            pipeline, job.scheme, calibration=calls, progress=progress, **_choices(job)
+        )
+    progress("Saving", 0, 0)
+    save(pipeline, job.target, format=job.format, force=job.force)
+    return report
+
+
+def _calibration_calls(job: Job) -> list[Any] | None:
+    if job.text is None:
+        if job.calibration == "self" or job.scheme.activations == "static":
+            raise ValueError(
+                f"{job.scheme.name} needs --calibration FILE to calibrate a pipeline, "
+                "with a prompt on each line"
+            )
+        return None
+    lines = {number: line for number, line in enumerate(job.text.split("\n"), 1) if line.strip()}
+    if not job.calibration.endswith(".jsonl"):
+        return [*lines.values()]
+    return [_json_object(f"{job.calibration}, line {number},", lines[number]) for number in lines]
+
+
+def _json_object(where: str, line: str) -> dict[str, Any]:
+    try:
+        call = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(call, dict):
+        raise ValueError(f"{where} must be a JSON object of the pipeline's keywords")
+    return call
+
+
+def _choices(job: Job) -> dict[str, Any]:
+    return {"skip": job.skip, "include": job.include, "attention": job.attention}
+
+
+def _check_float(job: Job, *, is_quantized: bool) -> None:
+    if is_quantized:
+        raise ValueError(f"{job.source.name} is quantized already; start from the float model")
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _pipeline_size(stored: StoredPipeline) -> int:
+    return sum(_size(component.weight_files()) for component in stored.models.values())

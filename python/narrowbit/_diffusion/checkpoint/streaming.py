@@ -1,0 +1,162 @@
+"""Converts a float model or pipeline one tensor at a time, through models that hold no data."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbit._calibration import Progress
+from narrowbit._checkpoint.files import read_headers
+from narrowbit._checkpoint.formats import choose_writer
+from narrowbit._checkpoint.layout import describe
+from narrowbit._checkpoint.loading import load_empty
+from narrowbit._checkpoint.on_load import read_quantized
+from narrowbit._checkpoint.saving import save_with
+from narrowbit._checkpoint.streaming import Stream
+from narrowbit._diffusion.checkpoint.saving import write_model
+from narrowbit._diffusion.checkpoint.stored_model import StoredModel
+from narrowbit._diffusion.checkpoint.stored_pipeline import Component, StoredPipeline
+from narrowbit._diffusion.components import choose
+from narrowbit._diffusion.quantizing import Parts, quantize_parts, weights_of
+from narrowbit._diffusion.report import PipelineReport
+from narrowbit._diffusion.sources import INDEX
+from narrowbit._nn import Scheme
+from narrowbit._quantize.selection import Selection
+
+# Published folders hold the same weights in several forms, of which one is enough.
+_OTHER_FORMS = ("*.bin", "*.bin.index*", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.h5")
+
+
+class ModelStream:
+    """Quantize its `model`, which is not loaded, and then `write` it."""
+
+    def __init__(self, stored: StoredModel, dtype: torch.dtype | None = None) -> None:
+        self.model = stored.empty(dtype or stored.dtype)
+        self._sources = stored.survey(self.model).placement.direct
+        self._float_modules = dict(self.model.named_modules())
+        self._float_state: dict[str, Tensor] = self.model.state_dict()
+        # Unless it is being cast, it is what `load` would give: each tensor as it is stored.
+        self._casts = dtype is not None
+
+    def write(
+        self,
+        folder: Path,
+        *,
+        format: str | None,
+        device: torch.device,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        """`progress(done, total)` counts weights."""
+        layout = describe(self.model)
+        writer = choose_writer(layout.quantized.values(), format)
+        layers = {f"{layer.names[0]}.weight": layer for layer in layout.quantized}
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            done, total = 0, sum(empty.numel() for empty in self._float_state.values())
+            for key, empty in self._float_state.items():
+                progress(done, total)
+                done += empty.numel()
+                source, path = self._sources[key], key.removesuffix(".weight")
+                if key not in layers:
+                    tensor = source.read()
+                    yield key, tensor.to(empty.dtype) if self._casts else tensor
+                    continue
+                layer = self.model.get_submodule(path)
+                own = read_quantized(source, self._float_modules[path], layer.scheme, device)
+                coding = writer.coding(layers[key], layer.scheme)
+                for name, tensor in coding.to_files(layer, own, {}, layout.dtype).items():
+                    yield f"{path}.{name}", tensor
+            progress(done, total)
+
+        write_model(self.model, folder, writer.write(layout), tensors())
+
+
+class PipelineStream:
+    """Components that stay float are copied as they are."""
+
+    def __init__(
+        self,
+        stored: StoredPipeline,
+        scheme: Scheme,
+        skip: list[str] | None,
+        include: list[str] | None,
+    ) -> None:
+        self._stored, self._scheme, models = stored, scheme, stored.models
+        self._choice = choose({name: own.class_name for name, own in models.items()}, skip, include)
+        self._streams: dict[str, ModelStream | Stream] = {}
+        empty = {name: self._empty(models[name]) for name in self._choice.components}
+        self._parts = Parts(empty)
+        selection = self._parts.select(scheme, self._choice)
+        for name in empty.keys() - self._streams.keys():
+            files = models[name].weight_files()
+            self._streams[name] = Stream(empty[name], files, _within(selection, name))
+        self._totals = {
+            name: weights_of(empty[name]) if name in empty else _stored_weights(component)
+            for name, component in models.items()
+        }
+
+    def _empty(self, component: Component) -> Any:
+        if component.is_transformers_model:
+            return load_empty(component.folder, **component.transformers_options())
+        dtype = self._stored.default_dtype(component)
+        stream = self._streams[component.name] = ModelStream(StoredModel(component.source), dtype)
+        return stream.model
+
+    def obstacle(self) -> str | None:
+        """Why the result would not be that of quantizing the pipeline in memory."""
+        streams = (stream for stream in self._streams.values() if isinstance(stream, Stream))
+        return next(filter(None, (stream.obstacle() for stream in streams)), None)
+
+    def quantize(self, attention: str | None) -> PipelineReport:
+        parts, scheme, choice = self._parts, self._scheme, self._choice
+        return quantize_parts(
+            parts, scheme, choice, self._totals, attention=attention, is_loaded=False
+        )
+
+    def write(
+        self, folder: Path, *, format: str | None, device: torch.device, progress: Progress
+    ) -> None:
+        shutil.copyfile(self._stored.folder / INDEX, folder / INDEX)
+        for name, component in self._stored.components.items():
+            if name not in self._streams:
+                progress("Copying the float components", 0, 0)
+                _copy(component, folder / name)
+        for name, stream in self._streams.items():
+            bar = partial(progress, f"Quantizing {name}")
+            write = partial(stream.write, format=format, device=device, progress=bar)
+            if isinstance(stream, Stream):
+                model = self._parts.get_submodule(name)
+                save_with(model, folder / name, lambda _: None, format=format, write_model=write)
+            else:
+                (folder / name).mkdir()
+                write(folder / name)
+
+
+def _within(selection: Selection, name: str) -> Selection:
+    def own(named: dict[str, Any]) -> dict[str, Any]:
+        paths = (path for path in named if path.startswith(f"{name}."))
+        return {path.partition(".")[2]: named[path] for path in paths}
+
+    return Selection(own(selection.layers), own(selection.experts))
+
+
+def _stored_weights(component: Component) -> int:
+    tensors = read_headers(component.weight_files()).values()
+    return sum(math.prod(tensor.shape) for tensor in tensors)
+
+
+def _copy(component: Component, folder: Path) -> None:
+    """Follows links, as a hub's cache is made of them, and leaves their permissions behind."""
+    folder.mkdir()
+    needed = component.weight_files() if component.is_model else None
+    for file in sorted(component.folder.rglob("*")):
+        is_unneeded = needed is not None and file.suffix == ".safetensors" and file not in needed
+        if not file.is_dir() and not is_unneeded and not any(map(file.match, _OTHER_FORMS)):
+            target = folder / file.relative_to(component.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)

@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
