@@ -46,6 +46,8 @@ if [[ $part != tests ]]; then
   {
     bench linear --scheme int8 fp8 fp8-block int8-weight
     bench 4bit
+    bench attention
+    bench moe
     bench smoothquant -m 1 8 16 32 48 64 128 256 1024 8192 16384
   } | tee "$results/benchmarks.md"
 fi

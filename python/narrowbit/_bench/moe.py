@@ -1,6 +1,7 @@
 """The experts of one mixture-of-experts layer, beside each of transformers' ways to run them."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -141,7 +142,8 @@ def _measure(experts: Callable[..., Tensor], inputs: Sequence[Routed]) -> _Resul
 def _waits_for_gpu(call: Callable[[], object]) -> bool:
     """Asks beforehand, because a capture that fails leaves PyTorch's allocator in disorder."""
     previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         call()
     except RuntimeError:
