@@ -44,7 +44,7 @@ def metric_table(case: Case) -> Table:
             metric.label,
             wording.value_of(metric),
             " to ".join(map(figure, metric.interval or ())),
-            figure(metric.worst),
+            "" if len(case.samples) == 1 else figure(metric.worst),
             wording.limit_of(metric),
             "" if metric.limit is None else wording.verdict(metric.passed),
         )

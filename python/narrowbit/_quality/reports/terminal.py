@@ -36,9 +36,11 @@ def render_case(case: Case, width: int = UNLIMITED) -> Text:
         *_flow(_words(f"Candidate: {case.candidate}"), width),
         *_facts(tables.case_facts(case), width),
     ]
-    shown = [tables.metric_table(case), tables.cost_table(case)]
-    if len(case.samples) > 1:
-        shown.append(tables.sample_table(case, _WORST_SHOWN))
+    shown = [
+        tables.metric_table(case),
+        tables.cost_table(case),
+        tables.sample_table(case, _WORST_SHOWN),
+    ]
     if not case.passed:
         shown.append(tables.layer_table(case, _WORST_SHOWN))
     blocks = [heading, *(list(_table(table, width)) for table in shown if table)]

@@ -108,8 +108,8 @@ def test_a_large_run_fits_in_a_pull_request(image_case, saved):
 
 @pytest.mark.parametrize("suffix", [None, ".md", ".json", ".xml", ".html"])
 def test_every_format_records_how_to_repeat_the_run(image_case, saved, device, suffix):
-    case = dataclasses.replace(image_case, settings={**image_case.settings, "device": device})
-    report = Report([case])
+    settings = {**image_case.settings, "device": device}
+    report = Report([dataclasses.replace(image_case, settings=settings, samples=())])
     text = " ".join((saved(report, suffix) if suffix else str(report)).split())
     if device == "cuda":
         name = torch.cuda.get_device_name()

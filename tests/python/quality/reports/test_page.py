@@ -87,6 +87,13 @@ def test_a_clip_plots_each_frame_against_the_limit(image_case, page):
     assert "frame 3 at 0.3500" in document.text
 
 
+def test_a_distant_limit_does_not_flatten_the_frames(image_case, page):
+    clip = dataclasses.replace(image_case.samples[0], frame_lpips=(0.001, 0.002))
+    document = page(image_case, task="video", samples=(clip,))
+    assert [column["height"] for column in columns(document)[0]] == ["50.000%", "100.000%"]
+    assert not document.all("line", "limit")
+
+
 def test_tokens_are_shaded_by_their_kl(text_case, page):
     passage = Passage("Once", (" upon", " a", "\n", " time"), (0.0, 0.05, 2.0, math.nan))
     (text,) = page(text_case, passages=(passage,)).all("p", "tokens")
@@ -117,5 +124,5 @@ def test_many_layers_are_all_plotted_and_the_worst_named(text_case, page, count,
     drawn, values = columns(document.all("div", "chart")[0])
     assert np.delete(values, 7) == pytest.approx(np.delete(errors, 7), abs=scale * 1e-4)
     assert drawn[7]["class"] == "broken"
-    worst = [7, *np.argsort(-errors, kind="stable")[:9]]
+    worst = [7, *np.argsort(-errors, kind="stable")][: min(10, count // 4)]
     assert [name.text for name in document.all("span", "name")] == [f"block.{i} fp8" for i in worst]

@@ -64,7 +64,7 @@ def _layers_section(case: Case) -> Iterator[Html]:
     if len(layers) <= _MOST_LAYERS_NAMED:
         yield layer_bars(layers, marked=False)
         return
-    worst = tables.worst_layers(case)[:_WORST_LAYERS_NAMED]
+    worst = tables.worst_layers(case)[: min(_WORST_LAYERS_NAMED, len(layers) // 4)]
     yield column_chart(
         [layer.error for layer in layers],
         [layer.name for layer in layers],

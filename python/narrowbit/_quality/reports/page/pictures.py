@@ -17,6 +17,8 @@ from narrowbit._quality.results import Case, Sample
 _MOST_PICTURED = 12
 # Below this width a browser's smoothing would hide the pixels that it enlarges.
 _SMALL_WIDTH = 160
+# A limit this many times the worst frame is not drawn, as it would flatten the plot.
+_FLATTENING = 4
 # Each step is four times the last, so one scale shows both rounding noise and a changed picture.
 _COLOURS = {
     0: (0, 0, 0),
@@ -61,6 +63,8 @@ def _sample(sample: Sample, case: Case) -> Html:
 def _frames(scores: tuple[float, ...], limit: float | None) -> Iterator[Html]:
     worst = max(range(len(scores)), key=lambda index: tables.badness(scores[index]))
     names = [f"frame {index + 1}" for index in range(len(scores))]
+    if limit is not None and limit > _FLATTENING * scores[worst]:
+        limit = None
     yield note(
         f"LPIPS of each frame. The worst, pictured, is {names[worst]} at {figure(scores[worst])}.",
         "" if limit is None else " The dashed line is the limit on the mean.",
