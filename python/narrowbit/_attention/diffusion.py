@@ -50,7 +50,11 @@ def is_switched(model: nn.Module) -> bool:
 
 
 def _attention_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(type(module), "set_processor")]
+    return [module for module in model.modules() if callable(_processor(module))]
+
+
+def _processor(module: nn.Module) -> object:
+    return vars(module).get("processor") or module._modules.get("processor")
 
 
 def _calls_pytorch(processor: object) -> bool:

@@ -53,14 +53,17 @@ def try_attention(
     is_causal: bool,
     scale: float | None,
     grouped: bool,
+    *,
+    mask_has_runs: bool = False,
 ) -> Tensor | None:
     """Our kernel's result, or None if PyTorch's should run."""
     if not (_is_plain(query) and _is_plain(key) and _is_plain(value)):
         return _decline("the query, the key or the value is not a plain tensor of tokens")
     dtype = _autocast_dtype(query)
-    if not (
-        profitable.is_faster(query, key, value, mask, dtype, is_causal) or profitable.is_forced()
-    ):
+    pays = profitable.is_faster(
+        query, key, value, mask, dtype, is_causal, mask_has_runs=mask_has_runs
+    )
+    if not (pays or profitable.is_forced()):
         return _decline("8 bits would be slower")
     if reason := _why_not_these_tensors(query, key, value, mask) or _why_not_these_options(
         mask, dropout, is_causal, scale, grouped

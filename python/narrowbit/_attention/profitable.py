@@ -31,12 +31,20 @@ def is_faster(
     mask: Tensor | None,
     dtype: torch.dtype,
     is_causal: bool,
+    *,
+    mask_has_runs: bool = False,
 ) -> bool:
-    """For [..., tokens, channels] tensors that are not yet checked, nor cast to `dtype`."""
+    """For [..., tokens, channels] tensors that are not yet checked, nor cast to `dtype`.
+
+    `mask_has_runs` says that the mask hides long runs of keys, as padding and windows do.
+    """
     queries, keys = query.shape[-2], key.shape[-2]
     if query.is_cuda:
         # An additive mask is usually a dense bias, which PyTorch's kernels read faster.
         if queries < 512 or keys < 512 or query.shape[-1] == 0 or not _is_boolean_or_absent(mask):
+            return False
+        # A tile that is partly hidden takes us 2.6 times as long, and a mask may have no others.
+        if mask is not None and not mask_has_runs and query.shape[-1] <= 192:
             return False
         multiprocessors = _hopper_multiprocessors(query.device.index)
         call = hopper_times.Call(

@@ -51,7 +51,9 @@ def attention_forward(
         mask, causal = create_position_bias_mask(position_bias, mask, causal, query, key), False
 
     grouped = query.shape[1] > key.shape[1]
-    out = try_attention(query, key, value, mask, dropout, causal, scaling, bool(grouped))
+    out = try_attention(
+        query, key, value, mask, dropout, causal, scaling, bool(grouped), mask_has_runs=True
+    )
     if out is None:
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, causal)
     return out.transpose(1, 2).contiguous(), None

@@ -17,13 +17,18 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import FLOATS, StoredTensor
+from narrowbit._checkpoint.problems import about
+from narrowbit._nn.expert_stack import can_stack
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import (
     MIXTRAL_PROJECTIONS,
     USUAL_PROJECTIONS,
+    Projections,
     experts_obstacle,
     is_float_experts,
+    matrices_of,
 )
 
 # What the files hold below a module of experts, by the rest of each name: `0.up_proj.weight`.
@@ -34,7 +39,7 @@ _OF_AN_EXPERT = re.compile(r"(.*?experts)\.(\d+\..*)")
 def held_by_expert(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict[str, Held]:
     """By the paths of the modules of float experts whose weights the files hold one by one."""
     paths = {path for path, module in model.named_modules() if is_float_experts(path, module)}
-    if not paths:
+    if not paths or not isinstance(model, PreTrainedModel):
         return {}
     renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
     held: dict[str, Held] = {}
@@ -47,12 +52,34 @@ def held_by_expert(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -
 
 def separate(model: PreTrainedModel, path: str, held: Held) -> QuantizedExperts:
     """Gives each expert at `path` empty float layers, under the names that the files use."""
-    used = {name.split(".")[1] for name in held}
-    is_like_mixtral = used.intersection(MIXTRAL_PROJECTIONS)
-    projections = MIXTRAL_PROJECTIONS if is_like_mixtral else USUAL_PROJECTIONS
-    experts = QuantizedExperts(model.get_submodule(path), projections, _empty_linear)
+    module = model.get_submodule(path)
+    if not matrices_of(module):
+        raise next(iter(held.values())).error("is of an expert, but config.json has none")
+    experts = QuantizedExperts(module, _projections_in(held), _empty_linear)
     model.set_submodule(path, experts)
     return experts
+
+
+def check_float_experts(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> None:
+    """transformers stacks whatever experts it finds, in the order of their numbers."""
+    for path, held in held_by_expert(model, stored).items():
+        module, projections = model.get_submodule(path), _projections_in(held)
+        if experts_obstacle(module) or not _used_projections(held).intersection(projections):
+            continue
+        wanted = {
+            f"{expert}.{name}.weight": weight.shape
+            for expert, weights in enumerate(matrices_of(module))
+            for name, weight in zip(projections, weights, strict=True)
+        }
+        own_name, sibling = next(iter(held.items()))
+        for name in sorted(wanted.keys() | held.keys()):
+            in_files = sibling.name.removesuffix(own_name) + name
+            with about(in_files):
+                if name not in held:
+                    raise CheckpointError(f"{sibling.file}: tensor {in_files} is missing")
+                if name not in wanted:
+                    raise held[name].stray()
+                held[name].check_header(FLOATS, wanted[name])
 
 
 def separate_quantized(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> None:
@@ -68,6 +95,14 @@ def separate_quantized(model: PreTrainedModel, stored: Mapping[str, StoredTensor
 
 def quantized_experts(model: nn.Module) -> dict[str, QuantizedExperts]:
     return {path: m for path, m in model.named_modules() if isinstance(m, QuantizedExperts)}
+
+
+def stackable_layers(model: nn.Module) -> Iterator[str]:
+    """The paths of the experts' layers that loading will stack."""
+    for path, experts in quantized_experts(model).items():
+        modules = experts.named_modules(prefix=path)
+        layers = {name: module for name, module in modules if isinstance(module, nn.Linear)}
+        yield from layers if can_stack([*layers.values()]) else ()
 
 
 def modules_as_stored(model: nn.Module) -> dict[str, nn.Module]:
@@ -133,6 +168,15 @@ def _spellings(model: PreTrainedModel, path: str) -> set[str]:
     """A base model's files load below a task head, and the other way round."""
     prefix = f"{model.base_model_prefix}."
     return {path, prefix + path, path.removeprefix(prefix)}
+
+
+def _used_projections(held: Held) -> set[str]:
+    return {name.split(".")[1] for name in held}
+
+
+def _projections_in(held: Held) -> Projections:
+    is_like_mixtral = _used_projections(held).intersection(MIXTRAL_PROJECTIONS)
+    return MIXTRAL_PROJECTIONS if is_like_mixtral else USUAL_PROJECTIONS
 
 
 def _is_plain(name: str, tensor: StoredTensor) -> bool:

@@ -77,6 +77,7 @@ def generate(
     """Write text, a picture or a clip with a quantized or a float model."""
     if not 0 <= (temperature or 0) < math.inf:
         raise ValueError(f"--temperature is {temperature}, but must be a finite number, 0 or more")
+    from narrowbit._checkpoint.files import Source
     from narrowbit._diffusion import source_kind
 
     for_text = {"max-new-tokens": max_new_tokens, "temperature": temperature, "no-chat": no_chat}
@@ -92,7 +93,8 @@ def generate(
     if kind == "model":
         raise ValueError(f"{model} is only one model of a pipeline; give the pipeline's folder")
     if kind is None:
-        _refuse(for_pictures, f"pipelines, and {model} has no model_index.json to be found")
+        Source(model).config_file()  # explains a source that cannot be reached
+        _refuse(for_pictures, f"pipelines, and {model} has no model_index.json")
         from narrowbit._cli.generation import run
 
         run(model, prompt, max_new_tokens or _DEFAULT_TOKENS, temperature or 0, not no_chat, device)

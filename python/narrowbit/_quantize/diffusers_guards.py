@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
 from diffusers.quantizers.base import DiffusersQuantizer
+from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import nn
 
 from narrowbit._nn import QuantizedLinear
@@ -18,7 +19,7 @@ class Mark(DiffusersQuantizer):
     """A model's `hf_quantizer`, which `save_pretrained` asks before it writes anything."""
 
     def __init__(self, origin: Any = None) -> None:
-        super().__init__(None)  # type: ignore[arg-type]
+        super().__init__(QuantizationConfigMixin("narrowbit"))  # type: ignore[arg-type]
         self.origin = origin  # how the checkpoint that it came from was spelled
 
     @property

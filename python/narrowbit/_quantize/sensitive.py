@@ -30,7 +30,9 @@ _BY_CLASS = {
 }
 # What other models call their modulation and embedding layers.
 _TELLING_WORD = re.compile(
-    r"norm|embed|modulat|adaln|(^|[._])(ada|mod|t?emb|time|timestep|final)($|[._\d])", re.I
+    r"norm|embed|modulat|adaln|guidance|caption_proj|\.mapper"
+    r"|(^|[._])(ada|mod|t?emb|time|timestep|final)($|[._\d])",
+    re.IGNORECASE,
 )
 
 
@@ -59,4 +61,6 @@ def _is_in_a_block(model: nn.Module, name: str) -> bool:
     """A block is an element of a list of modules, other than the layer itself."""
     parts = name.split(".")
     above = (".".join(parts[:depth]) for depth in range(1, len(parts) - 1))
-    return any(isinstance(model.get_submodule(path), nn.ModuleList) for path in above)
+    return any(
+        isinstance(model.get_submodule(path), nn.ModuleList | nn.Sequential) for path in above
+    )

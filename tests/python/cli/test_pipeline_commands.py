@@ -7,7 +7,9 @@ import torch
 
 pytest.importorskip("diffusers", reason="needs the diffusion extra")
 
+import diffusers
 from PIL import Image
+from safetensors.torch import save_file
 
 import narrowbit
 from diffusion.support import quantized_names, tensors_of
@@ -80,6 +82,23 @@ def test_shares_are_printed_and_only_needed_files_copied(run, folders, tmp_path)
     assert copied == {file.name: file.read_bytes() for file in (folders / "wan-2.2/vae").iterdir()}
 
 
+def test_an_early_pipeline_without_subfolders_and_with_old_names(run, tmp_path):
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    unet = diffusers.UNet2DModel(8, block_out_channels=[32], layers_per_block=1, **blocks)
+    pipeline, source = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()), tmp_path / "old"
+    for part in (pipeline, unet, pipeline.scheduler):
+        part.save_config(source)
+    state = {key.replace("to_q", "query"): tensor for key, tensor in unet.state_dict().items()}
+    save_file(state, source / "diffusion_pytorch_model.safetensors")
+    assert tensors_of(narrowbit.load(source)) == tensors_of(pipeline)
+    assert run("quantize", source, "--scheme", "int8", "-o", tmp_path / "out").status == 0
+    narrowbit.quantize(pipeline, "int8")
+    assert tensors_of(narrowbit.load(tmp_path / "out")) == tensors_of(pipeline)
+    assert [file.name for file in (tmp_path / "out/scheduler").iterdir()] == [
+        "scheduler_config.json"
+    ]
+
+
 def test_one_model_of_a_pipeline(run, folders, fp8, tmp_path):
     outcome = run("quantize", folders / "flux/transformer", "--scheme", "fp8", "-o", tmp_path / "t")
     assert outcome.status == 0
@@ -139,6 +158,13 @@ def test_generate_draws_what_the_pipeline_does(run, fp8, device, tmp_path):
     assert np.array_equal(Image.open(tmp_path / "cup.png"), expected)
 
 
+def test_generate_names_a_broken_tokenizer(run, fp8, tmp_path):
+    (fp8 / "tokenizer/tokenizer.json").write_text("{}")
+    outcome = run("generate", fp8, PROMPT, "-o", tmp_path / "cup.png")
+    assert outcome.status == 2
+    assert "fp8 does not load" in outcome.err.splitlines()[-1]
+
+
 def test_generate_writes_a_clip(run, folders, tmp_path):
     flags = "--size 32x16 --steps 2 --frames 5 --dtype fp32 --device cpu"
     outcome = run("generate", folders / "wan-2.2", PROMPT, "-o", tmp_path / "a.gif", *flags.split())
@@ -160,6 +186,7 @@ def test_generate_writes_a_clip(run, folders, tmp_path):
         ("flux", "-o a.png --seed -1", "a seed is -1"),
         ("flux", "-o a.png --option strenth=1", "has no option 'strenth'"),
         ("flux", "-o a.png --temperature 0", "--temperature is for language models"),
+        ("absent/flux", "-o a.png", "does not exist"),
         ("flux/text_encoder", "--seed 0", "--seed is for pipelines"),
     ],
 )

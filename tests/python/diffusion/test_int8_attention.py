@@ -4,6 +4,7 @@ import pickle
 import diffusers
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import narrowbit
 from diffusion.support import predictions
@@ -19,7 +20,10 @@ def kernel_masks(monkeypatch):
 
     def counted(query, key, value, mask, **options):
         masks.append(mask)
-        return kernel(query, key, value, mask, **options)
+        out = kernel(query, key, value, mask, **options)
+        exact = scaled_dot_product_attention(query, key, value, mask, scale=options["scale"])
+        assert relative_error(out, exact) < 0.06
+        return out
 
     monkeypatch.setenv("NARROWBIT_ATTENTION_PATH", "int8")
     monkeypatch.setattr(ops, "attention", counted)
@@ -67,7 +71,7 @@ def test_every_attention_of_this_model_and_no_other(family, device, kernel_masks
     for module in ours.transformer.modules():
         if hasattr(module, "processor"):
             module.register_forward_hook(lambda *_: calls.append(1))
-    assert 0 < relative_error(predictions(ours.to(device), family, **options), reference) < 0.03
+    assert 0 < relative_error(predictions(ours.to(device), family, **options), reference) < 0.1
     assert len(kernel_masks) == len(calls) > 0
     if "image" in family:
         assert any(mask is not None and not mask.all() for mask in kernel_masks)

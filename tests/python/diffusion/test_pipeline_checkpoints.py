@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import diffusers
@@ -131,6 +132,16 @@ def test_components_can_be_given_or_loaded_alone(copied):
     shutil.rmtree(copied / "text_encoder")
     pipeline = narrowbit.load(copied, transformer=transformer, text_encoder=None)
     assert (pipeline.transformer, pipeline.text_encoder) == (transformer, None)
+
+
+def test_a_hub_id(saved, tmp_path):
+    """From a cache of the hub's layout, whose files are links."""
+    repository, commit = tmp_path / "models--someone--wan", "0" * 40
+    shutil.copytree(saved, repository / "snapshots" / commit, copy_function=os.symlink)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    loaded = narrowbit.load("someone/wan", cache_dir=str(tmp_path), local_files_only=True)
+    assert tensors_of(loaded) == tensors_of(narrowbit.load(saved))
 
 
 def test_which_sources_are_pipelines(saved, tmp_path):

@@ -44,6 +44,10 @@ _CASES = {
     "PixArtTransformer2DModel": ({"num_layers": 2, "caption_channels": 4096}, _BASIC),
     "DiTTransformer2DModel": ({"num_layers": 2}, _BASIC - below("attn2", _ATTENTION)),
     "CogVideoXTransformer3DModel": ({"num_layers": 2}, _BASIC - below("attn2", _ATTENTION)),
+    "ChromaTransformer2DModel": (
+        {"num_layers": 1, "num_single_layers": 1},
+        _DUAL | {"proj_mlp", "proj_out"},
+    ),
     "Flux2Transformer2DModel": (
         {"num_layers": 1, "num_single_layers": 1},
         below("attn", f"{_JOINT} to_qkv_mlp_proj to_out")

@@ -1,5 +1,6 @@
 """Offloading, moving, LoRA and fusing, through diffusers' own functions."""
 
+import accelerate
 import pytest
 import torch
 
@@ -13,9 +14,16 @@ def group_offload(pipeline, device, **options):
     pipeline.enable_group_offload(torch.device(device), **options)
 
 
+def sequential_offload(pipeline, device, folder):
+    if device == "cuda":
+        pipeline.enable_sequential_cpu_offload(device=device)
+    else:  # that would name the device "cpu:0", on which accelerate cannot run even a float model
+        accelerate.cpu_offload(pipeline.transformer, torch.device(device), offload_buffers=True)
+
+
 _OFFLOADS = {
     "model": lambda pipeline, device, folder: pipeline.enable_model_cpu_offload(device=device),
-    "sequential": lambda pipeline, device, _: pipeline.enable_sequential_cpu_offload(device=device),
+    "sequential": sequential_offload,
     "leaves": lambda pipeline, device, _: group_offload(
         pipeline, device, offload_type="leaf_level"
     ),

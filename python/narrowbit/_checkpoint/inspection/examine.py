@@ -8,24 +8,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.initialization import meta_device_safe_creation_ops
+from transformers import PreTrainedModel
 
-from narrowbit._checkpoint import names, validation
+from narrowbit._checkpoint import experts, names, validation
 from narrowbit._checkpoint.contents import survey
 from narrowbit._checkpoint.description import CheckpointError, Layer
 from narrowbit._checkpoint.files import (
-    DTYPES,
-    FLOATS,
     Source,
-    StoredTensor,
     common_place,
     read_headers,
     read_json_object,
 )
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.inspection.layers import LayerFacts, describe_layers
-from narrowbit._checkpoint.loading import model_class, read_config
+from narrowbit._checkpoint.loading import check_generation_config, empty_model, read_config
 from narrowbit._checkpoint.placeholders import linear_layers
 from narrowbit._checkpoint.problems import about, collecting
 from narrowbit._checkpoint.quantizer import take_blocks
@@ -53,6 +49,7 @@ def examine(source: Source, device: torch.device, **overrides: Any) -> Findings:
     """Reads the headers, and then one tensor at a time to check its values."""
     config_file, findings = source.config_file(), Findings()
     files: list[Path] = []
+    model = None
     with collecting() as found:
         with about("files"):
             files = source.weight_files()
@@ -61,20 +58,20 @@ def examine(source: Source, device: torch.device, **overrides: Any) -> Findings:
         findings.files, findings.stored_bytes = len(files), sum(f.stat().st_size for f in files)
         with about("generation config"):
             if generation_file := source.find("generation_config.json"):
-                read_json_object(generation_file)
+                check_generation_config(generation_file)
         with about("model"):
             options = {"trust_remote_code": False, **overrides}
             config, _ = read_config(source.name, config_file, options)
             block = next(iter(take_blocks(config)), None)
             findings.format = _format_name(block, config_file)
-            model = _empty_model(config, stored, config_file)
+            model = empty_model(config, stored, config_file)
             findings.architecture, findings.dtype = type(model).__name__, dtype_name(model.dtype)
             findings.weights = sum(parameter.numel() for parameter in model.parameters())
             if stored:
                 findings.layers = describe_layers(
                     model, _check(model, block, files, findings), device
                 )
-    findings.problems = _without_lost_tensors([*found.values()], source, broken_files)
+    findings.problems = _without_lost_tensors([*found.values()], source, broken_files, model)
     return findings
 
 
@@ -85,23 +82,6 @@ def _format_name(block: Any, config_file: Path) -> str:
     return str(block["quant_method"])
 
 
-def _empty_model(
-    config: PreTrainedConfig, stored: dict[str, StoredTensor], config_file: Path
-) -> PreTrainedModel:
-    floats = (DTYPES[tensor.dtype] for tensor in stored.values() if tensor.dtype in FLOATS)
-    dtype = config.dtype or next(floats, torch.float32)
-    kind = model_class(config, trust_remote_code=False)
-    build = kind._from_config if issubclass(kind, PreTrainedModel) else kind.from_config
-    try:
-        with torch.device("meta"), meta_device_safe_creation_ops():
-            model: PreTrainedModel = build(config, dtype=dtype)
-    except Exception as error:  # a constructor trips over a bad value in any way
-        raise CheckpointError(f"{config_file} describes no model: {error!r}") from error
-    # `load` requires every tensor, whichever class the config names.
-    model.config.architectures = [type(model).__name__]
-    return model
-
-
 def _check(
     model: PreTrainedModel, block: Any, files: list[Path], findings: Findings
 ) -> list[Layer]:
@@ -109,6 +89,7 @@ def _check(
     if block is None:
         stored = read_headers(files)
         validation.check_float_tensors(stored.values())
+        experts.check_float_experts(model, stored)
         placement, layers = names.place(model, stored), [*linear_layers(model, stored)]
         validation.check_float_headers(model, placement)
         findings.warnings += _non_finite(model, placement)
@@ -156,12 +137,15 @@ def _unused(model: PreTrainedModel, placement: names.Placement) -> list[str]:
     return sorted(report.unexpected_keys)
 
 
-def _without_lost_tensors(problems: list[str], source: Source, broken: set[object]) -> list[str]:
+def _without_lost_tensors(
+    problems: list[str], source: Source, broken: set[object], model: PreTrainedModel | None
+) -> list[str]:
     """That a broken shard's tensors are missing is no news."""
     if not broken or "files" in broken or (index := source.find(_INDEX)) is None:
         return problems
     weight_map = read_json_object(index).get("weight_map", {})
-    lost = {names.layer_path(name) for name, shard in weight_map.items() if shard in broken}
+    tensors = [name for name, shard in weight_map.items() if shard in broken]
+    lost = set(map(names.layer_path, [*tensors, *names.renamed(model, tensors).values()]))
     matches = (re.search(r"tensor (\S+?),? (which )?is missing", problem) for problem in problems)
     return [
         problem

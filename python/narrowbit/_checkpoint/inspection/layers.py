@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from narrowbit._checkpoint.description import Layer
-from narrowbit._checkpoint.experts import quantized_experts
+from narrowbit._checkpoint.experts import stackable_layers
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._nn import QuantizedLinear, Scheme
-from narrowbit._nn.expert_stack import can_stack
 from narrowbit._nn.float_experts import is_float_experts
 from narrowbit._nn.float_layers import is_float_linear, weight_of
 from narrowbit.ops._arguments import FLOAT_DTYPES, dtype_name
@@ -43,14 +42,14 @@ def describe_layers(
     """`model` holds no data, and has its quantized layers."""
     held = {layer.names[0]: layer.tensors for layer in linear}
     dtype = model.dtype if model.dtype in FLOAT_DTYPES else torch.float32
-    grouped, layers = set(_grouped_layers(model)), {}
+    grouped, layers = set(stackable_layers(model)), {}
     for path, module in model.named_modules():
         tensors = [t for name, t in held.get(path, {}).items() if name != "bias"]
         if isinstance(module, QuantizedLinear):
             shape = module.out_features, module.in_features
             kernels = (
                 _GROUPED_KERNELS
-                if module in grouped
+                if path in grouped
                 else _kernels(module.scheme, shape, dtype, device)
             )
             layers[path] = LayerFacts(module.scheme.name, shape, _bits(tensors, shape), kernels)
@@ -59,13 +58,6 @@ def describe_layers(
         elif is_float_experts(path, module):
             layers |= _stacked_experts(path, module)
     return layers
-
-
-def _grouped_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """Those of the experts that loading would stack."""
-    for experts in quantized_experts(model).values():
-        layers = [module for module in experts.modules() if isinstance(module, nn.Linear)]
-        yield from layers if can_stack(layers) else ()
 
 
 def _float_facts(weight: torch.Tensor, tensors: list[StoredTensor]) -> LayerFacts:

@@ -17,7 +17,12 @@ from narrowbit._checkpoint.origin import remember
 from narrowbit._checkpoint.placeholders import restore_shapes
 from narrowbit._checkpoint.validation import check_values
 from narrowbit._diffusion.checkpoint.stored_model import StoredModel, unused_tensors
-from narrowbit._diffusion.checkpoint.stored_pipeline import HUB_OPTIONS, Component, StoredPipeline
+from narrowbit._diffusion.checkpoint.stored_pipeline import (
+    HUB_OPTIONS,
+    Component,
+    StoredPipeline,
+    blaming,
+)
 from narrowbit._diffusion.sources import source_kind
 from narrowbit._quantize.diffusers_guards import guard
 from narrowbit.ops._arguments import FLOAT_DTYPES
@@ -85,9 +90,10 @@ def _load_pipeline(
     }
     rest = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
     others = {name: own for name, own in dtypes.items() if own is not None}
-    pipeline = stored.kind.from_pretrained(
-        str(stored.folder), **models, **rest, use_safetensors=True, dtype=others or None
-    )
+    with blaming(stored.folder):
+        pipeline = stored.kind.from_pretrained(
+            str(stored.folder), **models, **rest, use_safetensors=True, dtype=others or None
+        )
     return pipeline if device.type == "cpu" else pipeline.to(device)
 
 
@@ -96,7 +102,8 @@ def _load_component(component: Component, dtype: torch.dtype | None, device: tor
         return _load_model(StoredModel(component.source), dtype, device)
     options = component.transformers_options() | ({"dtype": dtype} if dtype else {})
     # With a `device_map`, a model could not be moved or offloaded afterwards.
-    return _checkpoint.load(component.folder, **options).to(device)  # type: ignore[arg-type]
+    with blaming(component.folder):
+        return _checkpoint.load(component.folder, **options).to(device)  # type: ignore[arg-type]
 
 
 def _load_model(stored: StoredModel, dtype: torch.dtype | None, device: torch.device) -> Any:

@@ -1,6 +1,8 @@
 """The files of a pipeline: its index, and a folder for each component."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,17 @@ from narrowbit._diffusion.components import is_denoiser
 from narrowbit._diffusion.sources import INDEX
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
+
+
+@contextlib.contextmanager
+def blaming(folder: Path) -> Iterator[None]:
+    """A constructor trips over a bad config in any way, and a tokenizer with a plain Exception."""
+    try:
+        yield
+    except (CheckpointError, ImportError, MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{folder} does not load: {error!r}") from error
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,8 @@ class StoredPipeline:
 
     def _component(self, name: str, entry: list[str], variant: str | None) -> Component:
         folder = self.folder / name
+        if not folder.is_dir() and (self.folder / "scheduler_config.json").is_file():
+            folder = self.folder  # the first pipelines were published without subfolders
         if not name.isidentifier() or not folder.is_dir():
             raise CheckpointError(f"{self.folder / INDEX} lists {name!r}, which has no folder")
         has_variant = variant and any(folder.glob(f"*.{variant}[.-]*"))

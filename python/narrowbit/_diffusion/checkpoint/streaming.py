@@ -20,7 +20,7 @@ from narrowbit._checkpoint.saving import save_with
 from narrowbit._checkpoint.streaming import Stream
 from narrowbit._diffusion.checkpoint.saving import write_model
 from narrowbit._diffusion.checkpoint.stored_model import StoredModel
-from narrowbit._diffusion.checkpoint.stored_pipeline import Component, StoredPipeline
+from narrowbit._diffusion.checkpoint.stored_pipeline import Component, StoredPipeline, blaming
 from narrowbit._diffusion.components import choose
 from narrowbit._diffusion.quantizing import Parts, quantize_parts, weights_of
 from narrowbit._diffusion.report import PipelineReport
@@ -102,7 +102,8 @@ class PipelineStream:
 
     def _empty(self, component: Component) -> Any:
         if component.is_transformers_model:
-            return load_empty(component.folder, **component.transformers_options())
+            with blaming(component.folder):
+                return load_empty(component.folder, **component.transformers_options())
         dtype = self._stored.default_dtype(component)
         stream = self._streams[component.name] = ModelStream(StoredModel(component.source), dtype)
         return stream.model
@@ -154,7 +155,11 @@ def _copy(component: Component, folder: Path) -> None:
     """Follows links, as a hub's cache is made of them, and leaves their permissions behind."""
     folder.mkdir()
     needed = component.weight_files() if component.is_model else None
-    for file in sorted(component.folder.rglob("*")):
+    files = sorted(component.folder.rglob("*"))
+    if component.folder / INDEX in files:  # it shares the pipeline's folder with the others
+        own = "config.json" if needed else "scheduler_config.json"
+        files = [component.folder / own, *(needed or ())]
+    for file in files:
         is_unneeded = needed is not None and file.suffix == ".safetensors" and file not in needed
         if not file.is_dir() and not is_unneeded and not any(map(file.match, _OTHER_FORMS)):
             target = folder / file.relative_to(component.folder)
