@@ -10,13 +10,31 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from narrowbit._attention.drop_in import attention
+from narrowbit._attention.drop_in import try_attention
 
 _ROUTES = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`narrowbit.attention`, but knowing that a mask here hides a prompt's padding."""
+    shared = query, key, value, attn_mask, dropout_p, is_causal
+    out = try_attention(*shared, scale, enable_gqa, mask_has_runs=True)
+    if out is None:
+        return scaled_dot_product_attention(*shared, scale=scale, enable_gqa=enable_gqa)
+    return out
 
 
 class _Redirection(TorchFunctionMode):
@@ -28,7 +46,7 @@ class _Redirection(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is scaled_dot_product_attention:
-            func = attention
+            func = _attention
         return func(*args, **(kwargs or {}))
 
 
@@ -42,7 +60,7 @@ def switch(model: nn.Module) -> None:
     """The change is to each module's class, so it outlasts new processors, hooks and copies."""
     for module in _attention_modules(model):
         if not hasattr(module, "_float_class"):
-            module.__class__ = _redirecting(type(module))  # type: ignore[arg-type]
+            module.__class__ = _redirecting(module.__class__)
 
 
 def is_switched(model: nn.Module) -> bool:
@@ -66,10 +84,12 @@ def _calls_pytorch(processor: object) -> bool:
 def _redirecting(base: type[nn.Module]) -> type[nn.Module]:
     """A subclass of the same name, as diffusers and accelerate find modules by it."""
 
-    @functools.wraps(base.forward)
+    stock = base.forward  # torch.compile cannot look it up on some of diffusers' classes
+
+    @functools.wraps(stock)
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
         with _Redirection():
-            return base.forward(self, *arguments, **options)
+            return stock(self, *arguments, **options)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _blank, (base,), self.__getstate__()
@@ -78,6 +98,6 @@ def _redirecting(base: type[nn.Module]) -> type[nn.Module]:
     return type(base.__name__, (base,), members)
 
 
-def _blank(base: type[nn.Module]) -> nn.Module:
+def _blank(base: Any) -> nn.Module:
     """For `pickle`, which cannot find the subclass by its name."""
     return object.__new__(_redirecting(base))

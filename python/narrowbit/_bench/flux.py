@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +96,7 @@ def _transformer(size: Size, dtype: torch.dtype, device: torch.device) -> nn.Mod
     from diffusers import FluxTransformer2DModel
 
     with torch.device("meta"):
-        model: nn.Module = FluxTransformer2DModel(guidance_embeds=True, **size.config)
+        model: Any = FluxTransformer2DModel(guidance_embeds=True, **size.config)
     nn.Module.to(model, dtype)  # diffusers' own warns of any cast
     model.to_empty(device=device).requires_grad_(False)
     generator = torch.Generator(device).manual_seed(0)
@@ -105,7 +105,7 @@ def _transformer(size: Size, dtype: torch.dtype, device: torch.device) -> nn.Mod
             tensor.normal_(std=0.5 * tensor.shape[1] ** -0.5, generator=generator)
         else:
             tensor.fill_(0 if name.endswith("bias") else 1)
-    return model.eval()
+    return cast(nn.Module, model.eval())
 
 
 def _inputs(model: Any, size: Size, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:

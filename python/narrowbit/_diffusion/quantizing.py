@@ -82,7 +82,7 @@ def quantize_parts(
     for path in report.quantized:
         quantized[path.partition(".")[0]] += weights_of(parts.get_submodule(path), biases=False)
     shares = {name: Share(quantized[name], total) for name, total in totals.items()}
-    fields = vars(report) | {"total_weights": sum(totals.values())}
+    fields: dict[str, Any] = vars(report) | {"total_weights": sum(totals.values())}
     return PipelineReport(**fields, components=shares)
 
 

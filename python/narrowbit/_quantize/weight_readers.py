@@ -37,7 +37,7 @@ def weight_reader(model: nn.Module, name: str, scheme: Scheme) -> str | None:
         path = tuple(step for step in parts[depth:] if not step.isdigit())
         # diffusers' attention modules hand themselves to a processor.
         for user in map(type, (parent, getattr(parent, "processor", parent))):
-            suffixes, children = _weight_uses(user, harmless)  # type: ignore[arg-type]
+            suffixes, children = _weight_uses(user, harmless)
             if path and (path[0] in children or any(path[-len(end) :] == end for end in suffixes)):
                 return user.__name__
         parent = parent.get_submodule(part)

@@ -137,6 +137,16 @@ def test_quantize_refuses(run, folders, source, arguments, cause, tmp_path, monk
     assert [file.name for file in tmp_path.iterdir()] == ["broken.jsonl"]
 
 
+def test_nothing_is_written_that_would_not_load(run, tmp_path):
+    pipeline = tiny_pipeline("wan")
+    pipeline.transformer.proj_out.bias.data[0] = float("inf")
+    pipeline.save_pretrained(tmp_path / "source")
+    outcome = run("quantize", tmp_path / "source", "--scheme", "fp8", "-o", tmp_path / "out")
+    assert outcome.status == 2
+    assert "proj_out.bias holds NaN or infinity" in outcome.err
+    assert [file.name for file in tmp_path.iterdir()] == ["source"]
+
+
 def test_inspect_lists_each_components_problem(run, fp8, tmp_path):
     assert (
         "quantized already"
@@ -183,7 +193,7 @@ def test_generate_writes_a_clip(run, folders, tmp_path):
         ("flux", "-o a.png --size 64", "--size is '64'"),
         ("flux", "-o a.png --steps 0", "--steps is 0"),
         ("flux", "-o a.png --frames 5", "has no such setting"),
-        ("flux", "-o a.png --seed -1", "a seed is -1"),
+        ("flux", "-o a.png --seed -1", "seed is -1"),
         ("flux", "-o a.png --option strenth=1", "has no option 'strenth'"),
         ("flux", "-o a.png --temperature 0", "--temperature is for language models"),
         ("absent/flux", "-o a.png", "does not exist"),

@@ -1,10 +1,13 @@
 import copy
 import pickle
 
-import diffusers
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
+import diffusers
 
 import narrowbit
 from diffusion.support import predictions

@@ -2,10 +2,13 @@ import json
 import os
 import shutil
 
-import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
+import diffusers
 
 import narrowbit
 from diffusion.support import calibration_for, predictions, quantized_names, tensors_of
@@ -160,16 +163,14 @@ def test_diffusers_alone_neither_writes_nor_reads_codes_as_floats(saved, tmp_pat
         assert not (tmp_path / "transformer").exists()
 
 
-def test_diffusers_reads_nf4_through_bitsandbytes(tmp_path):
+def test_diffusers_reads_nf4_through_bitsandbytes(tmp_path, monkeypatch):
     functional = pytest.importorskip("bitsandbytes.functional")
     model = quantized("wan", "nf4").transformer
     narrowbit.save(model, tmp_path / "out")
-    try:
-        theirs = type(model).from_pretrained(tmp_path / "out", dtype=torch.bfloat16)
-    except RuntimeError as error:
-        if "No GPU" not in str(error):
-            raise
-        pytest.skip("diffusers takes bitsandbytes only with a GPU")
+    # diffusers insists on a GPU, which bitsandbytes itself does not need.
+    quantizer = diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *arguments, **options: None)
+    theirs = type(model).from_pretrained(tmp_path / "out", dtype=torch.bfloat16, device_map="cpu")
     for name in quantized_names(model):
         weight = theirs.get_submodule(name).weight
         decoded = functional.dequantize_4bit(weight.data, weight.quant_state).cpu()
@@ -279,6 +280,9 @@ def test_what_cannot_be_saved(tmp_path):
     model = quantized("wan", "nf4").transformer
     with pytest.raises(ValueError, match="must be bitsandbytes"):
         narrowbit.save(model, tmp_path / "out", format="quark")
+    model.proj_out.bias.data[0] = float("nan")
+    with pytest.raises(ValueError, match=r"proj_out\.bias holds NaN"):
+        narrowbit.save(model, tmp_path / "out")
     model.__class__ = type("Mine", (type(model),), {})
     with pytest.raises(TypeError, match="Mine is quantized, but is not a model of diffusers"):
         narrowbit.save(model, tmp_path / "out")

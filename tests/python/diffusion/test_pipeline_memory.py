@@ -4,9 +4,12 @@ import re
 import sys
 from pathlib import Path
 
-import diffusers
 import pytest
 import torch
+
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
+import diffusers
 
 import narrowbit
 from narrowbit._checkpoint.conversions import release_freed_memory

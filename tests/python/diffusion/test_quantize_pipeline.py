@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
 import narrowbit
 from diffusion.support import calibration_for, float_names, predictions, quantized_names, tensors_of
 from narrowbit._diffusion import denoisers, quantize_pipeline

@@ -2,9 +2,12 @@
 
 import re
 
-import diffusers
 import pytest
 import torch
+
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
+import diffusers
 
 import narrowbit
 from diffusion.support import float_names, quantized_names

@@ -4,6 +4,8 @@ import accelerate
 import pytest
 import torch
 
+pytest.importorskip("diffusers", reason="needs the diffusion extra")
+
 import narrowbit
 from diffusion.support import predictions, quantized_names, tensors_of
 from tiny_models import error_limit, relative_error

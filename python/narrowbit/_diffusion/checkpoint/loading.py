@@ -103,7 +103,7 @@ def _load_component(component: Component, dtype: torch.dtype | None, device: tor
     options = component.transformers_options() | ({"dtype": dtype} if dtype else {})
     # With a `device_map`, a model could not be moved or offloaded afterwards.
     with blaming(component.folder):
-        return _checkpoint.load(component.folder, **options).to(device)  # type: ignore[arg-type]
+        return _checkpoint.load(component.folder, **options).to(device)
 
 
 def _load_model(stored: StoredModel, dtype: torch.dtype | None, device: torch.device) -> Any:

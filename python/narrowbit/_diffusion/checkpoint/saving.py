@@ -19,6 +19,7 @@ from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.folder import staged_folder
 from narrowbit._checkpoint.layout import quantized_layers
+from narrowbit._checkpoint.saving import check_finite_parameters
 from narrowbit._checkpoint.streaming.shards import write_shards
 from narrowbit._checkpoint.writing import block_of, files_of
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel, model_class
@@ -70,6 +71,7 @@ def _check_saveable(model: Any, format: str | None) -> None:
             "quantized with the same scheme."
         )
     block_of(model, format, _origin(model))
+    check_finite_parameters(model)
 
 
 def _write_pipeline(pipeline: Any, folder: Path, format: str | None) -> None:

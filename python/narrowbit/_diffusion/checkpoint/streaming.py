@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from narrowbit._calibration import Progress
-from narrowbit._checkpoint.files import read_headers
+from narrowbit._checkpoint.files import DTYPES, read_headers
 from narrowbit._checkpoint.formats import choose_writer
 from narrowbit._checkpoint.layout import describe
 from narrowbit._checkpoint.loading import load_empty
-from narrowbit._checkpoint.on_load import read_quantized
+from narrowbit._checkpoint.on_load import read_finite, read_quantized
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._checkpoint.streaming import Stream
 from narrowbit._diffusion.checkpoint.saving import write_model
@@ -39,7 +39,7 @@ class ModelStream:
         self.model = stored.empty(dtype or stored.dtype)
         self._sources = stored.survey(self.model).placement.direct
         self._float_modules = dict(self.model.named_modules())
-        self._float_state: dict[str, Tensor] = self.model.state_dict()
+        self._float_state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         # Unless it is being cast, it is what `load` would give: each tensor as it is stored.
         self._casts = dtype is not None
 
@@ -63,8 +63,7 @@ class ModelStream:
                 done += empty.numel()
                 source, path = self._sources[key], key.removesuffix(".weight")
                 if key not in layers:
-                    tensor = source.read()
-                    yield key, tensor.to(empty.dtype) if self._casts else tensor
+                    yield key, self._float(key)
                     continue
                 layer = self.model.get_submodule(path)
                 own = read_quantized(source, self._float_modules[path], layer.scheme, device)
@@ -74,6 +73,13 @@ class ModelStream:
             progress(done, total)
 
         write_model(self.model, folder, writer.write(layout), tensors())
+
+    def _float(self, key: str) -> Tensor:
+        source, dtype = self._sources[key], self._float_state[key].dtype
+        dtype = dtype if self._casts else DTYPES.get(source.dtype, dtype)
+        if isinstance(self._float_state[key], torch.nn.Parameter):
+            return read_finite(source, dtype)
+        return source.read().to(dtype)  # a buffer may be a mask that holds infinities
 
 
 class PipelineStream:

@@ -1,3 +1,0 @@
-import pytest
-
-pytest.importorskip("diffusers", reason="needs the diffusion extra")
