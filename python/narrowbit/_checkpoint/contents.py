@@ -52,8 +52,11 @@ def survey(model: PreTrainedModel, block: Any, files: Sequence[str | Path]) -> C
     config_file, where = Path(files[0]).with_name("config.json"), common_place(files)
     reading, stored = read_block(block, config_file), read_headers(files)
     experts.separate_quantized(model, stored)
+    experts.check_float_experts(model, stored)
     layers = list(linear_layers(model, stored))
-    codings = replace_layers(model, layers, reading, config_file)
+    required = names.required_keys(model)
+    expected = [own for own in layers if own.tensors or f"{own.names[0]}.weight" in required]
+    codings = replace_layers(model, expected, reading, config_file)
     contents = Contents(block, layers, codings, names.place(model, stored))
     _refuse_reshaped(contents.placement)
     _place_layers(model, contents, where)

@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
 from transformers.integrations.accelerate import get_device
 
 from narrowbit._checkpoint.contents import Contents
+from narrowbit._checkpoint.experts import stackable_layers
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._nn import QuantizedLinear
@@ -61,7 +62,7 @@ class Conversions:
     def _make(self, key: str) -> dict[str, Tensor]:
         device = get_device(self.device_map, key, valid_torch_device=True)
         path = key.rpartition(".")[0]
-        made = self._makers[key](device)
+        made = self._makers.pop(key)(device)  # it refers to a layer that stacking may let go of
         release_freed_memory()
         return {f"{path}.{name}": tensor for name, tensor in made.items()}
 
@@ -70,17 +71,20 @@ def for_checkpoint(model: PreTrainedModel, contents: Contents) -> Conversions:
     conversions = Conversions(contents.placement.renamed)
     direct, modules = contents.placement.direct, quantized_layers(model)
     dropped = [*contents.idle.values(), *contents.zeros.values()]
+    stackable = set(stackable_layers(model))
     for layer in contents.codings:
         path, empty = layer.names[0], modules[layer.names[0]]
         wanted = empty.state_dict()
         own = {name: direct[key] for name in wanted if (key := f"{path}.{name}") in direct}
-        made = [name for name, tensor in own.items() if tensor.decode]
+        # transformers would keep the pages of these mapped beside their stack.
+        is_stacked = path in stackable
+        made = [name for name, tensor in own.items() if tensor.decode or is_stacked]
         if len(own) < len(wanted) and not made:
             made = ["weight_scale"]  # something must set the making of the others off
         for name in own.keys() - made:
             conversions.rename(own[name], f"{path}.{name}")
         if made:
-            maker = partial(_decoded, empty, wanted, own, made)
+            maker = partial(_decoded, empty, wanted, own, made, copy=True)
             conversions.make((own[name] for name in made), f"{path}.{made[0]}", maker)
         taken = {tensor.name for tensor in own.values()}
         dropped += [tensor for tensor in layer.tensors.values() if tensor.name not in taken]
@@ -90,7 +94,7 @@ def for_checkpoint(model: PreTrainedModel, contents: Contents) -> Conversions:
 
 def read_layer(empty: QuantizedLinear, own: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     """The whole state of a layer, on the CPU. What needs no decoding is only mapped."""
-    return _decoded(empty, empty.state_dict(), own, list(own), "cpu")
+    return _decoded(empty, empty.state_dict(), own, list(own), "cpu", copy=False)
 
 
 def _decoded(
@@ -99,9 +103,12 @@ def _decoded(
     own: Mapping[str, StoredTensor],
     names: list[str],
     device: Any,
+    *,
+    copy: bool,
 ) -> dict[str, Tensor]:
+    """Without `copy` a tensor may keep its mapping, of which a process can have only so many."""
     storage = empty._storage
-    made = {name: own[name].read(device).to(wanted[name].dtype) for name in names}
+    made = {name: own[name].read(device).to(wanted[name].dtype, copy=copy) for name in names}
     made |= {name: tensor for name, tensor in storage.constants(device).items() if name not in own}
     if storage.derived(wanted[storage.codes]):
         codes = made[storage.codes] if storage.codes in made else own[storage.codes].read(device)

@@ -33,6 +33,7 @@ from narrowbit._nn.float_experts import (
 
 # What the files hold below a module of experts, by the rest of each name: `0.up_proj.weight`.
 Held = dict[str, StoredTensor]
+SUBJECT = "tensors that are stacked or split"  # for `about`
 _OF_AN_EXPERT = re.compile(r"(.*?experts)\.(\d+\..*)")
 
 
@@ -74,7 +75,7 @@ def check_float_experts(model: PreTrainedModel, stored: Mapping[str, StoredTenso
         own_name, sibling = next(iter(held.items()))
         for name in sorted(wanted.keys() | held.keys()):
             in_files = sibling.name.removesuffix(own_name) + name
-            with about(in_files):
+            with about(SUBJECT):
                 if name not in held:
                     raise CheckpointError(f"{sibling.file}: tensor {in_files} is missing")
                 if name not in wanted:

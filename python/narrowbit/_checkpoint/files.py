@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,16 @@ DTYPES = {
     "I64": torch.int64,
 }
 FLOATS = ("F16", "BF16", "F32", "F64")
+# No format uses these, but a model's buffers may.
+_READABLE = DTYPES | {
+    "BOOL": torch.bool,
+    "I16": torch.int16,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "C64": torch.complex64,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 def stored_dtypes(dtype: torch.dtype) -> tuple[str, ...]:
@@ -41,18 +51,36 @@ def stored_dtypes(dtype: torch.dtype) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class Extent:
+    """A tensor's bytes within its file."""
+
+    start: int
+    stop: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     file: Path
     name: str
     dtype: str  # as safetensors spells it: I8, F8_E4M3, BF16
     shape: tuple[int, ...]
+    extent: Extent
     # Set by a format whose tensor is not ours as it is. `dtype` and `shape` are then the result's.
     decode: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def read(self, device: Any = "cpu") -> torch.Tensor:
-        """Maps the file anew, so that what was read leaves memory with the tensor."""
-        with safe_open(self.file, framework="pt") as opened:
-            tensor: torch.Tensor = opened.get_tensor(self.name).to(device)
+        """Maps the file anew, so that what was read leaves memory with the tensor.
+
+        safetensors would parse the whole header each time, which takes minutes with many experts.
+        """
+        extent = self.extent
+        if extent.dtype not in _READABLE:
+            raise self.error(f"is {extent.dtype}, which is not supported")
+        mapped = torch.UntypedStorage.from_file(str(self.file), shared=False, nbytes=extent.stop)
+        empty = torch.empty(0, dtype=_READABLE[extent.dtype], device="cpu")
+        tensor = empty.set_(mapped[extent.start : extent.stop]).view(extent.shape).to(device)
         return self.decode(tensor) if self.decode else tensor
 
     def check_header(self, dtypes: Sequence[str] | None, shape: Sequence[int]) -> None:
@@ -100,9 +128,11 @@ class Source:
 
     def weight_files(self, stem: str = "model") -> list[Path]:
         suffix = f".{self._variant}" if self._variant else ""
+        index_name = f"{stem}.safetensors.index{suffix}.json"
         if single := self.find(f"{stem}{suffix}.safetensors"):
+            _check_unrivalled(single, single.with_name(index_name))
             return [single]
-        index = self.find(f"{stem}.safetensors.index{suffix}.json")
+        index = self.find(index_name)
         if index is None:
             raise FileNotFoundError(
                 f"{self.name} has no {stem}{suffix}.safetensors and no index of shards; "
@@ -144,29 +174,37 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 
 def read_headers(files: Iterable[str | Path]) -> dict[str, StoredTensor]:
-    """Lists the tensors by name. safetensors checks each file's length against its header."""
+    """Lists the tensors by name."""
     tensors: dict[str, StoredTensor] = {}
     for file in map(Path, files):
         with about(file.name):
-            try:
-                with safe_open(file, framework="pt") as opened:
-                    names = opened.keys()
-                    for name in names:
-                        header = opened.get_slice(name)
-                        tensor = StoredTensor(
-                            file, name, header.get_dtype(), tuple(header.get_shape())
-                        )
-                        if name in tensors:
-                            raise tensor.error(f"is also in {tensors[name].file.name}")
-                        tensors[name] = tensor
-            except SafetensorError as error:
-                raise CheckpointError(f"{file} {_diagnose(file)} ({error})") from None
+            for tensor in _read_header(file):
+                if tensor.name in tensors:
+                    raise tensor.error(f"is also in {tensors[tensor.name].file.name}")
+                tensors[tensor.name] = tensor
     return tensors
 
 
 def common_place(files: Sequence[str | Path]) -> Path:
     """What to name in an error about a tensor that is in none of the files."""
     return Path(files[0]) if len(files) == 1 else Path(files[0]).parent
+
+
+def _read_header(file: Path) -> Iterator[StoredTensor]:
+    try:  # safetensors checks the header, and the file's length against it
+        with safe_open(file, framework="pt") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise CheckpointError(f"{file} {_diagnose(file)} ({error})") from None
+    if not names:
+        raise CheckpointError(f"{file} holds no tensor")
+    with file.open("rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        data = opened.tell()
+    for name in names:
+        dtype, shape = header[name]["dtype"], tuple(header[name]["shape"])
+        start, stop = (data + offset for offset in header[name]["data_offsets"])
+        yield StoredTensor(file, name, dtype, shape, Extent(start, stop, dtype, shape))
 
 
 def _diagnose(file: Path) -> str:
@@ -176,10 +214,20 @@ def _diagnose(file: Path) -> str:
     return "is truncated or damaged"
 
 
+def _check_unrivalled(single: Path, index: Path) -> None:
+    """Saving in shards leaves an older single file in place, and loaders would prefer that."""
+    shards = [index.with_name(name) for name in _shard_names(index)] if index.is_file() else []
+    if shards and single not in shards and all(shard.is_file() for shard in shards):
+        raise CheckpointError(
+            f"{single} lies beside the shards of {index.name}; remove whichever is stale"
+        )
+
+
 def _shard_names(index: Path) -> list[str]:
     content = read_json_object(index)
     weight_map = content.get("weight_map")
-    if not (weight_map and isinstance(weight_map, dict) and "metadata" in content):
+    has_metadata = isinstance(content.get("metadata"), dict)
+    if not (weight_map and isinstance(weight_map, dict) and has_metadata):
         raise CheckpointError(f"{index} must hold a weight_map and metadata")
     for tensor, name in weight_map.items():
         if not (isinstance(name, str) and name.endswith(".safetensors") and "/" not in name):

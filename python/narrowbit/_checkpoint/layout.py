@@ -11,10 +11,6 @@ from narrowbit._checkpoint import names
 from narrowbit._checkpoint.description import Layer, Layout
 from narrowbit._checkpoint.experts import modules_as_stored, routers
 from narrowbit._nn import QuantizedLinear
-from narrowbit.ops._arguments import BLOCK_SIZE
-
-# vLLM runs each of these sets as one layer.
-_FUSED_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def quantized_layers(model: torch.nn.Module) -> dict[str, QuantizedLinear]:
@@ -39,21 +35,6 @@ def describe(model: PreTrainedModel) -> Layout:
         else:
             (layout.float_experts if path in experts else layout.float_layers).append(layer)
     return layout
-
-
-def vllm_obstacle(layout: Layout) -> str | None:
-    """What vLLM lacks to fuse the first set of projections that it cannot."""
-    schemes = dict.fromkeys(layout.float_layers) | layout.quantized
-    first: dict[str, object] = {}
-    for layer, scheme in schemes.items():
-        parent, _, name = layer.names[0].rpartition(".")
-        for parts in (parts for parts in _FUSED_PROJECTIONS if name in parts):
-            fused = f"{parent} ({', '.join(parts)})"
-            if first.setdefault(fused, scheme) != scheme:
-                return f"one scheme within {fused}"
-            if scheme and scheme.granularity == "block" and layer.shape[0] % BLOCK_SIZE:
-                return f"whole blocks of {BLOCK_SIZE} outputs in each part of {fused}"
-    return None
 
 
 def _is_stacked_experts(path: str, module: torch.nn.Module) -> bool:

@@ -5,14 +5,25 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.modeling_utils import load_state_dict
 
 from narrowbit._attention.models import restore_choice
 from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
 from narrowbit._checkpoint.description import CheckpointError
-from narrowbit._checkpoint.files import Source, common_place, read_headers, read_json_object
+from narrowbit._checkpoint.experts import check_float_experts
+from narrowbit._checkpoint.files import (
+    DTYPES,
+    FLOATS,
+    Source,
+    StoredTensor,
+    common_place,
+    read_headers,
+    read_json_object,
+)
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.quantizer import take_blocks
 from narrowbit._checkpoint.validation import check_float_tensors
@@ -74,7 +85,7 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
         read_block(block, config_file)  # refuse before the weights are downloaded
         config.quantization_config = in_disguise(block)
     if generation_file := files.find("generation_config.json"):
-        read_json_object(generation_file)  # transformers would go on without its stop tokens
+        check_generation_config(generation_file)
     weight_files = files.weight_files()
     stored = read_headers(weight_files)
     if block is None:
@@ -86,9 +97,17 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
     if is_empty:  # given the files, transformers would keep a few pages of each tensor mapped
         parts = (load_state_dict(file, map_location="meta") for file in map(str, weight_files))
         options["state_dict"] = {name: tensor for part in parts for name, tensor in part.items()}
-    model, report = model_class(config, options["trust_remote_code"]).from_pretrained(
-        None if is_empty else files.name, config=config, output_loading_info=True, **options
-    )
+    try:
+        model, report = model_class(config, options["trust_remote_code"]).from_pretrained(
+            None if is_empty else files.name, config=config, output_loading_info=True, **options
+        )
+    except (ArithmeticError, LookupError, RuntimeError, TypeError):
+        # These name no file. If the config or an expert is the cause, say so in their place.
+        if not options["trust_remote_code"]:
+            empty = empty_model(config, stored, config_file)
+            check_float_experts(empty, stored if block is None else {})
+        raise
+    check_float_experts(model, stored)
     if is_empty:
         model.name_or_path = files.name
         if model.can_generate():
@@ -142,6 +161,15 @@ def read_config(
     return config, rest | kept
 
 
+def check_generation_config(file: Path) -> None:
+    """transformers would go on without a broken one's stop tokens."""
+    content = read_json_object(file)
+    try:
+        GenerationConfig.from_dict(content)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{file}: {' '.join(str(error).split())}") from error
+
+
 def model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     for architecture in config.architectures or ():
         if trust_remote_code:
@@ -159,6 +187,23 @@ def model_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModel
+
+
+def empty_model(
+    config: PreTrainedConfig, stored: dict[str, StoredTensor], config_file: Path
+) -> PreTrainedModel:
+    floats = (DTYPES[tensor.dtype] for tensor in stored.values() if tensor.dtype in FLOATS)
+    dtype = config.dtype or next(floats, torch.float32)
+    kind = model_class(config, trust_remote_code=False)
+    build = kind._from_config if issubclass(kind, PreTrainedModel) else kind.from_config
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            model: PreTrainedModel = build(config, dtype=dtype)
+    except Exception as error:  # a constructor trips over a bad value in any way
+        raise CheckpointError(f"{config_file} describes no model: {error!r}") from error
+    # `load` requires every tensor, whichever class the config names.
+    model.config.architectures = [type(model).__name__]
+    return model
 
 
 def _check_report(report: dict[str, Any], where: Path) -> None:

@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    WeightTransform,
     dot_natural_key,
     rename_source_key,
     revert_weight_conversion,
@@ -39,15 +41,12 @@ class Placement:
 
 
 def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placement:
-    own_rules = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
-    rules = experts.sparing(experts.separate_paths(model), own_rules)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    rules = experts.sparing(experts.separate_paths(model), _rules(model))
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     wanted, prefix = model.state_dict(), getattr(model, "base_model_prefix", None)
-    placement = Placement()
+    placement = Placement(renamed=renamed(model, stored))
     for name in sorted(stored, key=dot_natural_key):
-        placement.renamed[name] = renamed = rename_source_key(name, renamings, [])[0]
-        key, converter = rename_source_key(renamed, [], converters, prefix, wanted)
+        key, converter = rename_source_key(placement.renamed[name], [], converters, prefix, wanted)
         if key not in wanted and name in wanted:
             key, converter = name, None
         if key not in wanted:
@@ -61,6 +60,29 @@ def place(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> Placeme
         else:
             placement.direct[key] = stored[name]
     return placement
+
+
+def renamed(model: object, stored: Iterable[str]) -> dict[str, str]:
+    renamings = [rule for rule in _rules(model) if isinstance(rule, WeightRenaming)]
+    return {name: rename_source_key(name, renamings, [])[0] for name in stored}
+
+
+def _rules(model: object) -> list[WeightTransform]:
+    return get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+
+
+def required_keys(model: PreTrainedModel) -> set[str]:
+    """All but those of a task head that the checkpoint's class may not have had."""
+    keys, named = set(model.state_dict()), getattr(model.config, "architectures", None) or ()
+    if type(model).__name__ in named or not isinstance(model, PreTrainedModel):
+        return keys
+    # If no class is named, nothing says that the checkpoint was made without a language head.
+    is_another_class = any(hasattr(transformers, name) for name in named)
+    parts = [model.base_model, None if is_another_class else model.get_output_embeddings()]
+    paths = tuple(
+        f"{path}." if path else "" for path, module in model.named_modules() if module in parts
+    )
+    return {key for key in keys if key.startswith(paths) and "pooler" not in key.split(".")}
 
 
 def layer_path(key: str) -> str:

@@ -75,13 +75,17 @@ def _select_experts_layers(
                 selection.layers[name], selection.aliases[name] = layer, [name]
 
 
+def read_finite(source: StoredTensor, dtype: torch.dtype, device: Any = "cpu") -> Tensor:
+    weight = source.read(device).to(dtype)
+    if weight.is_floating_point() and not is_finite(weight):
+        raise source.error(f"holds NaN or infinity in {dtype}")
+    return weight
+
+
 def read_quantized(
     source: StoredTensor, layer: torch.nn.Module, scheme: Scheme, device: Any
 ) -> dict[str, Tensor]:
     """`layer` is the empty float layer whose weight `source` is."""
-    dtype = weight_of(layer).dtype
-    weight = source.read(device).to(dtype)
-    if not is_finite(weight):
-        raise source.error(f"holds NaN or infinity in {dtype}")
+    weight = read_finite(source, weight_of(layer).dtype, device)
     weight = weight if isinstance(layer, torch.nn.Linear) else weight.T.contiguous()
     return dict(QuantizedLinear._from_tensors(weight, None, scheme, None).state_dict())

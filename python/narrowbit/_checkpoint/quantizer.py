@@ -138,7 +138,7 @@ class Quantizer(HfQuantizer):
         for layer in layers.values():
             restore_shapes(layer)
         parallel.shard_layers(model)
-        del self._conversions
+        del self._conversions, layers  # or each expert's layers would outlive their stacking
         for own in experts.quantized_experts(model).values():
             own.stack()
             conversions.release_freed_memory()

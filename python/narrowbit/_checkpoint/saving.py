@@ -11,10 +11,13 @@ import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel
 
+from narrowbit._checkpoint import other_loaders
 from narrowbit._checkpoint.folder import staged_folder
-from narrowbit._checkpoint.layout import describe, quantized_layers, vllm_obstacle
+from narrowbit._checkpoint.layout import describe, quantized_layers
 from narrowbit._checkpoint.quantizer import mark_quantized
 from narrowbit._checkpoint.writing import block_of
+from narrowbit._nn.float_layers import is_finite
+from narrowbit.ops._arguments import FLOAT_DTYPES
 
 # A shard passes through host memory whole when the model is on a GPU or offloaded.
 _SHARD_SIZE = "5GB"
@@ -53,11 +56,12 @@ def save_with(
     """
     model = _saveable(model)
     origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
-    block_of(model, format, origin)  # refuse before anything is written
+    method = block_of(model, format, origin)["quant_method"]  # refuse before anything is written
+    check_finite_parameters(model)
     with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
         mark_quantized(model, format)
-        if needed := vllm_obstacle(describe(model)):
-            warnings.warn(f"vLLM will refuse this checkpoint: it needs {needed}", stacklevel=3)
+        for warning in other_loaders.warnings(describe(model), method):
+            warnings.warn(warning, stacklevel=3)
         add_files(staged)
         try:
             (write_model or partial(_write_model, model))(staged)
@@ -69,6 +73,14 @@ def save_with(
         # safetensors makes its files private, which hides them from a server run by another user.
         for shard in staged.glob("*.safetensors"):
             shutil.copymode(staged / "config.json", shard)
+
+
+def check_finite_parameters(model: torch.nn.Module) -> None:
+    """`load` would refuse the result, which may have replaced a good checkpoint."""
+    for name, tensor in model.named_parameters():
+        is_readable = type(tensor.detach()) is torch.Tensor and not tensor.is_meta
+        if is_readable and tensor.dtype in FLOAT_DTYPES and not is_finite(tensor.detach()):
+            raise ValueError(f"save: {name} holds NaN or infinity")
 
 
 def _write_model(model: PreTrainedModel, folder: Path) -> None:

@@ -10,7 +10,7 @@ from narrowbit._checkpoint.contents import Contents
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import FLOATS, StoredTensor, common_place
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.names import Placement, layer_path
+from narrowbit._checkpoint.names import Placement, layer_path, required_keys
 from narrowbit._checkpoint.problems import about
 from narrowbit._nn import QuantizedLinear
 
@@ -27,13 +27,11 @@ def check_float_tensors(stored: Iterable[StoredTensor]) -> None:
 
 def check_complete(model: PreTrainedModel, placement: Placement, files: Sequence[str]) -> None:
     """transformers fills a missing tensor with random numbers, which only suits a new task head."""
-    if type(model).__name__ not in (model.config.architectures or ()):
-        return
     tied = model.all_tied_weights_keys
     present = {*placement.direct, *placement.reshaped_into}
     present |= {key for pair in tied.items() if present.intersection(pair) for key in pair}
     layers, ignored = quantized_layers(model), model._keys_to_ignore_on_load_missing or ()
-    for key in sorted(model.state_dict().keys() - present):
+    for key in sorted(required_keys(model) - present):
         is_checked = key.rpartition(".")[0] in layers and not key.endswith(".bias")
         if not is_checked and not any(re.search(pattern, key) for pattern in ignored):
             with about(layer_path(key)):
@@ -74,6 +72,11 @@ def check_values(model: PreTrainedModel, contents: Contents) -> None:
 
 
 def _check_own(layer: QuantizedLinear, name: str, tensor: StoredTensor) -> None:
+    # A download that was preallocated and cut short looks like this. Producers give a weight of
+    # zeros a positive scale, except in the formats with a table, which has its own check.
+    is_telling = name == "weight_scale" and layer.scheme.packing in (None, "int4")
+    if is_telling and not tensor.read().float().any():
+        raise tensor.error("is all zeros; the file may be incomplete")
     if name == "weight_scale" and layer.scheme.packing == "mxfp4":
         if tensor.read().max() == 0xFF:
             raise tensor.error("holds 255, which stands for NaN")

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import LlamaForCausalLM  # noqa: F401  (once, for all the processes)
+from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401  (once, for all the processes)
 
 from narrowbit import NarrowbitConfig, load
 
@@ -25,11 +25,13 @@ def measure(small, large, scheme):
     options = {} if scheme == "-" else {"quantization_config": NarrowbitConfig(scheme)}
     load(small, **options)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
+    before, mapped_before = resident("VmRSS"), resident("RssFile")
     model = load(large, **options)
+    cached = resident("RssFile") - mapped_before  # which transformers maps as it lists the tensors
     for tensor in model.parameters():  # what stays mapped counts as loaded
         tensor.flatten().view(torch.uint8).max()
-    return {"peak": resident("VmHWM") - before, "final": model.get_memory_footprint()}
+    peak = resident("VmHWM") - before
+    return {"peak": peak, "cached": cached, "final": model.get_memory_footprint()}
 
 
 if __name__ == "__main__":

@@ -4,10 +4,21 @@ import re
 
 import pytest
 import torch
+import transformers
 
 import narrowbit
-from checkpoint.support import UP, edited_json, edited_tensors, output, quantized, saved
+from checkpoint.support import (
+    UP,
+    edited_json,
+    edited_tensors,
+    output,
+    quantize_layers,
+    quantized,
+    saved,
+)
 from narrowbit._checkpoint import saving
+from narrowbit._cli import main
+from narrowbit._nn import SCHEMES
 from tiny_models import tiny_model
 
 NAN = float("nan")
@@ -89,7 +100,7 @@ def test_zero_points_of_zero_are_harmless(folder):
     ("change", "cause"),
     [
         (lambda t: t.to(torch.int8), "experts.0.w2.weight is I8, but config.json needs F16"),
-        (lambda t: t[:, :8], "down_proj ha(s|ve) shape"),
+        (lambda t: t[:, :8], "experts.0.w2.weight has shape"),
     ],
 )
 def test_damaged_experts(change, cause, tmp_path):
@@ -194,3 +205,103 @@ def test_remote_code_runs_only_when_asked(folder, tmp_path, monkeypatch):
         config.update(architectures=["Custom"], auto_map={"AutoModelForCausalLM": "custom.Custom"})
     assert type(narrowbit.load(folder)).__name__ == "LlamaForCausalLM"
     assert type(narrowbit.load(folder, trust_remote_code=True)).__name__ == "Custom"
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8-block", "int4", "nf4"])
+def test_a_file_whose_data_is_all_zeros(scheme, tmp_path):
+    file = saved(quantized(scheme=scheme), tmp_path) / "model.safetensors"
+    data = file.read_bytes()
+    header = 8 + int.from_bytes(data[:8], "little")
+    file.write_bytes(data[:header].ljust(len(data), b"\0"))
+    with pytest.raises(ValueError, match=r"model\.safetensors: tensor model\.layers"):
+        narrowbit.load(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_weight_of_zeros_is_no_damage(scheme, tmp_path):
+    model = tiny_model()
+    torch.nn.init.zeros_(model.get_submodule(UP).weight)
+    saved(quantize_layers(model, scheme), tmp_path)
+    assert torch.equal(output(narrowbit.load(tmp_path)), output(model))
+
+
+def test_a_single_file_beside_shards(tmp_path):
+    tiny_model().save_pretrained(tmp_path, max_shard_size="100kB")
+    tiny_model().save_pretrained(tmp_path / "stale")
+    (tmp_path / "stale" / "model.safetensors").rename(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="remove whichever is stale"):
+        narrowbit.load(tmp_path)
+    next(tmp_path.glob("model-*")).unlink()  # saving in one file leaves the index, and no shard
+    narrowbit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("config.json", {"hidden_act": "nope"}),
+        ("config.json", {"num_key_value_heads": 0}),
+        ("config.json", {"dtype": "float8_e4m3fn"}),
+        ("generation_config.json", {"max_new_tokens": -3}),
+        ("model.safetensors.index.json", {"metadata": None}),
+    ],
+)
+def test_a_senseless_value_names_its_file(file, change, tmp_path, capsys):
+    narrowbit.quantize(tiny_model(), "int8").save_pretrained(tmp_path, max_shard_size="100kB")
+    with edited_json(tmp_path / file) as content:
+        content.update(change)
+    with pytest.raises(ValueError, match=f"/{file}"):
+        narrowbit.load(tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 2
+    assert f"/{file}" in capsys.readouterr().err
+
+
+def test_a_file_without_tensors(tmp_path):
+    with edited_tensors(saved(quantized(), tmp_path)) as tensors:
+        tensors.clear()
+    with pytest.raises(ValueError, match="holds no tensor"):
+        narrowbit.load(tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 2
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "architectures", "name"),
+    [
+        ("AutoModelForCausalLM", None, "lm_head.weight"),
+        ("AutoModelForCausalLM", ["LLaMAForCausalLM"], "lm_head.weight"),
+        ("AutoModel", ["LlamaForCausalLM"], "model.embed_tokens.weight"),
+        ("AutoModelForSequenceClassification", ["LlamaForCausalLM"], "model.norm.weight"),
+    ],
+)
+def test_only_a_new_head_may_be_missing(auto_class, architectures, name, tmp_path):
+    with edited_json(saved(quantized(), tmp_path) / "config.json") as config:
+        config["architectures"] = architectures
+    with edited_tensors(tmp_path) as tensors:
+        del tensors[name]
+    narrowbit.register()
+    try:
+        with pytest.raises(ValueError, match=f"{name.removeprefix('model.')} is missing"):
+            getattr(transformers, auto_class).from_pretrained(tmp_path)
+    finally:
+        narrowbit.unregister()
+
+
+def test_a_new_head_stays_float_though_the_config_targets_its_class(tmp_path):
+    saved(quantized(), tmp_path)
+    narrowbit.register()
+    try:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    finally:
+        narrowbit.unregister()
+    assert type(model.score) is torch.nn.Linear
+    assert isinstance(model.get_submodule(UP), narrowbit.QuantizedLinear)
+
+
+def test_what_would_not_load_is_not_saved(tmp_path):
+    model = tiny_model()
+    model.model.norm.weight.data[3] = torch.nan
+    model.save_pretrained(tmp_path / "float")
+    command = ["quantize", str(tmp_path / "float"), "--scheme", "nf4", "-o", str(tmp_path / "out")]
+    assert main(command) == 2
+    with pytest.raises(ValueError, match=r"model\.norm\.weight holds NaN"):
+        narrowbit.save(narrowbit.quantize(model, "nf4"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()

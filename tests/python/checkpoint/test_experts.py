@@ -14,6 +14,7 @@ from checkpoint.support import (
     output,
     saved,
 )
+from narrowbit._cli import main
 from op_reference import FP8, assert_same_bits, decode
 from tiny_models import relative_error, tiny_model
 
@@ -23,6 +24,7 @@ STORED = {
     "qwen3_moe": ("model.layers.1.mlp", ("gate_proj", "up_proj", "down_proj")),
 }
 UP = "model.layers.1.block_sparse_moe.experts.2.w3"
+pytestmark = pytest.mark.filterwarnings("ignore:transformers alone misreads")
 each_architecture = pytest.mark.parametrize("architecture", STORED)
 
 
@@ -219,3 +221,56 @@ def test_codes_in_one_3d_tensor_are_refused(tmp_path):
         tensors[f"{EXPERTS}.down_proj"] = tensors[f"{EXPERTS}.down_proj"].to(FP8)
     with pytest.raises(ValueError, match=rf"tensor {EXPERTS}\.down_proj is F8_E4M3"):
         narrowbit.load(tmp_path)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [("renumbered", "is missing"), ("absent", "is missing"), ("transposed", "has shape")],
+)
+def test_a_damaged_float_expert_is_named(is_quantized, damage, cause, tmp_path, capsys):
+    if is_quantized:
+        saved(quantized(scheme="fp8", skip=["experts"]), tmp_path)
+    else:
+        tiny_model("mixtral").save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        weight = tensors.pop(name := f"{UP}.weight")
+        tensors |= {
+            "renumbered": {name.replace(".2.", ".7."): weight},
+            "transposed": {name: weight.T.contiguous()},
+        }.get(damage, {})
+    with pytest.raises(ValueError, match=f"tensor {name} {cause}"):
+        narrowbit.load(tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 2
+    assert f"tensor {name} {cause}" in capsys.readouterr().err
+
+
+def test_a_config_without_experts_is_refused(tmp_path):
+    with edited_json(saved(quantized(), tmp_path) / "config.json") as config:
+        config["num_local_experts"] = 0
+    with pytest.raises(ValueError, match=r"config\.json has none"):
+        narrowbit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "skip", "is_readable"),
+    [
+        *((scheme, None, True) for scheme in ("fp8", "fp8-weight", "int4")),
+        *((scheme, ["experts"], True) for scheme in ("fp8", "nf4")),
+        *((scheme, None, False) for scheme in ("int8", "fp8-block", "nf4")),
+        *((scheme, ["experts"], False) for scheme in ("int8", "int4")),
+    ],
+)
+def test_saving_warns_unless_plain_transformers_reads_the_experts(
+    scheme, skip, is_readable, tmp_path, recwarn
+):
+    pytest.importorskip("bitsandbytes" if scheme == "nf4" else "compressed_tensors")
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    model = tiny_model("qwen3_moe", dtype=torch.bfloat16, **sizes, num_hidden_layers=1)
+    saved(narrowbit.quantize(model, scheme, skip=skip), tmp_path)
+    assert any("misreads" in str(warning.message) for warning in recwarn) != is_readable
+    if is_readable:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        tokens = torch.randn(1, 20, 256).bfloat16()
+        with torch.no_grad():
+            assert relative_error(*(m.model.layers[0].mlp(tokens) for m in (theirs, model))) < 0.1

@@ -99,7 +99,7 @@ def _check(
         placement, layers = contents.placement, contents.layers
         findings.warnings += [f"narrowbit does not apply the {what}" for what in contents.unapplied]
     validation.check_complete(model, placement, [*map(str, files)])
-    with about("reshaped"):
+    with about(experts.SUBJECT):  # whose own check, where there is one, names the tensor
         _check_reshaped(model, placement, common_place(files))
     findings.warnings += [
         f"{type(model).__name__} does not use tensor {key}" for key in _unused(model, placement)

@@ -104,10 +104,16 @@ class Stream:
                 self._model,
                 self._quantized(layers[key], writer, layout.dtype, device)
                 if key in layers
-                else {key: self._sources[key].read().to(floats[key])},
+                else {key: self._float(key, floats[key])},
             ).items()
             done += sizes[key]
         progress(done, total)
+
+    def _float(self, key: str, dtype: torch.dtype) -> Tensor:
+        """A buffer may be a mask that holds infinities."""
+        if isinstance(self._model.get_parameter_or_buffer(key), torch.nn.Parameter):
+            return on_load.read_finite(self._sources[key], dtype)
+        return self._sources[key].read().to(dtype)
 
     def _quantized(
         self, layer: Layer, writer: Writer, dtype: torch.dtype, device: torch.device
