@@ -1,8 +1,9 @@
 """The choice between the kernels, against times that were measured on an H100 in bf16."""
 
 import pytest
+import torch
 
-from narrowbit._attention import hopper_times
+from narrowbit._attention import hopper_times, profitable
 
 
 def takes_8_bits(heads, queries, keys, size, is_causal=False, itemsize=2):
@@ -43,3 +44,16 @@ def test_calls_that_are_a_fifth_faster_take_8_bits(call):
 )
 def test_calls_that_are_a_tenth_slower_do_not(call):
     assert not takes_8_bits(*call)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "mask_has_runs", "takes_it"),
+    [(64, False, False), (128, False, False), (128, True, True), (256, False, True)],
+)
+def test_a_mask_that_may_be_scattered_is_left_to_pytorch(cuda, head_size, mask_has_runs, takes_it):
+    if profitable.gpu_path(0) != "sm90":
+        pytest.skip("needs Hopper")
+    tokens = torch.empty(1, 16, 8192, head_size, dtype=torch.bfloat16, device=cuda)
+    mask = torch.ones(1, 8192, dtype=torch.bool, device=cuda)
+    arguments = tokens, tokens, tokens, mask, tokens.dtype, False
+    assert profitable.is_faster(*arguments, mask_has_runs=mask_has_runs) == takes_it
