@@ -61,7 +61,7 @@ def save_with(
     with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
         mark_quantized(model, format)
         for warning in other_loaders.warnings(describe(model), method):
-            warnings.warn(warning, stacklevel=3)
+            warnings.warn(warning, stacklevel=4)
         add_files(staged)
         try:
             (write_model or partial(_write_model, model))(staged)
