@@ -7,7 +7,7 @@ from narrowbit._attention import import_hook as _import_hook
 
 if TYPE_CHECKING:
     from narrowbit import compat, ops
-    from narrowbit._api import load, quantize, save
+    from narrowbit._api import load, optimize, quantize, save
     from narrowbit._attention.drop_in import attention
     from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, register, unregister
     from narrowbit._nn import QuantizedLinear
@@ -22,6 +22,7 @@ __all__ = [
     "gate",
     "load",
     "ops",
+    "optimize",
     "quantize",
     "register",
     "save",
@@ -33,7 +34,7 @@ _HOMES = {
     "QuantizedLinear": "_nn",
     "attention": "_attention.drop_in",
     "gate": "_quality.gate",
-    **dict.fromkeys(("load", "quantize", "save"), "_api"),
+    **dict.fromkeys(("load", "optimize", "quantize", "save"), "_api"),
     **dict.fromkeys(("NarrowbitConfig", "QuarkConfig", "register", "unregister"), "_checkpoint"),
 }
 

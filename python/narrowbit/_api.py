@@ -1,11 +1,14 @@
-"""`quantize`, `save` and `load`, which hand each kind of model to the package that knows it."""
+"""The calls on whole models, which hand each kind of model to the package that knows it."""
 
 import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
+
 from narrowbit import _diffusion
 from narrowbit._nn.diffusers_models import is_diffusers_model
+from narrowbit._optimize import optimize_with_report, release_replaced_layers
 from narrowbit._quantize import log_report, quantize_with_report
 
 Model = TypeVar("Model")
@@ -41,6 +44,20 @@ def quantize(
             model, scheme, calibration=calibration, skip=skip, include=include, attention=attention
         )
     )
+    release_replaced_layers(model)
+    return model
+
+
+def optimize(model: Model, *, cache_dtype: torch.dtype | None = None) -> Model:
+    """Fuses the blocks of `model`, in place, and returns it. Nothing is compiled.
+
+    `model` is a `torch.nn.Module`, quantized or not, or a diffusers pipeline, whose denoisers are
+    optimized. It is called, moved and saved as before. Each block is checked against the original
+    on a probe input; one that is unknown or disagrees is left as it was.
+    `cache_dtype=torch.float8_e4m3fn` halves the cache of a language model's `generate`.
+    What was done is logged to the "narrowbit" logger, and what was left is logged as a warning.
+    """
+    optimize_with_report(model, cache_dtype=cache_dtype).log()
     return model
 
 

@@ -1,0 +1,73 @@
+"""What a block has to be like before anything may compute in its place."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from narrowbit._nn import QuantizedLinear
+from narrowbit.ops._arguments import FLOAT_DTYPES, dtype_name
+
+
+class MismatchError(Exception):
+    """Why a block is left as it is, worded for the report."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise MismatchError(otherwise)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Removing one of accelerate's or diffusers' hooks leaves the class's method behind."""
+    own = vars(module).get("forward")
+    if own is None:
+        return False
+    is_bound = getattr(own, "__self__", None) is module
+    return not (is_bound and getattr(own, "__func__", None) is type(module).forward)
+
+
+def require_plain(block: nn.Module) -> None:
+    """Nothing may depend on the calls of the block's parts, and its tensors must stay in place."""
+    for name, module in block.named_modules():
+        own = vars(module)
+        is_offloaded = getattr(own.get("_hf_hook"), "offload", False) or (
+            "group_offloading" in getattr(own.get("_diffusers_hook"), "hooks", ())
+        )
+        require(not is_offloaded, "it is offloaded")
+        require("_is_fsdp_managed_module" not in own, "it is sharded")
+        require("base_layer" not in module._modules, "it has adapters")
+        if module is block:
+            continue
+        require(not (module._forward_hooks or module._forward_pre_hooks), f"`{name}` has a hook")
+        require(not has_own_forward(module), f"`{name}` has a hook or its own forward")
+        drops = isinstance(module, nn.Dropout) and module.training and module.p > 0
+        require(not drops, "it is in training mode, with dropout")
+    parameters = list(block.parameters())
+    require(all(type(p) is nn.Parameter for p in parameters), "its tensors are not plain ones")
+    devices = {parameter.device for parameter in parameters}
+    require(len(devices) == 1, "its tensors are not on one device")
+    kind = devices.pop().type
+    require(kind in ("cpu", "cuda"), f"its tensors are on the {kind} device")
+
+
+def require_linear(layer: Any) -> None:
+    kind = type(layer)
+    require(kind in (nn.Linear, QuantizedLinear), f"it has a {kind.__name__} for a linear layer")
+    if kind is nn.Linear:
+        dtype = layer.weight.dtype
+        require(dtype in FLOAT_DTYPES, f"its weights are {dtype_name(dtype)}")
+
+
+def is_plain_call() -> bool:
+    """False where PyTorch itself would treat the original's operations in a special way."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )

@@ -1,0 +1,85 @@
+"""Runs the linear layers that read one input, in as few products as is exact."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowbit import ops
+from narrowbit._nn import QuantizedLinear
+from narrowbit._nn.storage import Storage, storage_for
+from narrowbit._nn.storage.base import Tensors
+from narrowbit._nn.storage.eight_bit import EightBitStorage
+from narrowbit._optimize.matching import require, require_linear
+from narrowbit._optimize.merging import merge, mergeable_runs
+from narrowbit._optimize.snapshot import fingerprint
+
+# Floats and None, or the codes and scales that `Projection.quantize` asks for.
+Input = tuple[Tensor, Tensor | None]
+
+
+class Projection:
+    """Merges `layers` as it is built, so build it outside the capture of a CUDA graph.
+
+    It holds no tensor. If the layers' tensors move, it runs them apart until it is built again.
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        for layer in layers:
+            require_linear(layer)
+        self.in_features: int = layers[0].in_features
+        self.sizes: list[int] = [layer.out_features for layer in layers]
+        same_input = all(layer.in_features == self.in_features for layer in layers)
+        require(same_input, "its projections differ in the size of their input")
+        wishes = {_codes_for(layer) for layer in layers}
+        self.quantize = wishes.pop() if len(wishes) == 1 else None
+        self._products = [_Product(run) for run in mergeable_runs(layers)]
+
+    def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Each layer's output in `dtype`, which floats have already. They may be column slices."""
+        return [output for product in self._products for output in product(input, dtype)]
+
+    def of_floats(self, input: Tensor) -> Sequence[Tensor]:
+        """For an input that no fused operation has prepared."""
+        if self.quantize is None:
+            return self((input, None), input.dtype)
+        return self(ops.quantize_per_token(input, self.quantize), input.dtype)
+
+
+class _Product:
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self._tensors = [layer._parameters for layer in layers]
+        self._storages: list[Storage | None] = [vars(layer).get("_storage") for layer in layers]
+        self._sizes = [layer.out_features for layer in layers]
+        self._whole = weakref.ref(merge(layers)) if len(layers) > 1 else None
+        self._fingerprint = fingerprint(self._tensors)
+        first = self._storages[0]
+        self._storage = first and storage_for(first.scheme, sum(self._sizes), first.shape[1])
+
+    def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
+        whole = self._whole and self._whole()
+        if whole and fingerprint(self._tensors) == self._fingerprint:
+            return _multiply(input, self._storage, whole, dtype).split_with_sizes(self._sizes, -1)
+        layers = zip(self._storages, self._tensors, strict=True)
+        return [_multiply(input, storage, tensors, dtype) for storage, tensors in layers]
+
+
+def _multiply(input: Input, storage: Storage | None, own: Tensors, dtype: torch.dtype) -> Tensor:
+    values, scales = input
+    if scales is not None:
+        weight = own["weight"], own["weight_scale"], own["bias"]
+        return ops.scaled_matmul(values, scales, *weight, out_dtype=dtype)
+    if storage is not None:
+        return storage.linear(values, own)
+    return nn.functional.linear(values, own["weight"], own["bias"])
+
+
+def _codes_for(layer: nn.Module) -> torch.dtype | None:
+    """The dtype to which the layer quantizes each token, if a fused operation can do that."""
+    if not isinstance(layer, QuantizedLinear) or type(layer._storage) is not EightBitStorage:
+        return None
+    scheme = layer.scheme
+    is_by_token = scheme.activations == "token" and scheme.granularity in ("channel", "tensor")
+    return scheme.dtype if is_by_token and scheme.dtype != torch.float8_e4m3fnuz else None
