@@ -107,7 +107,10 @@ class FusedForward:
             self._form, self._verified = form, placement
         except MismatchError as mismatch:
             self._problem = str(mismatch)
-            _log.debug("%s runs unfused, as %s", type(block).__name__, mismatch)
+        except AttributeError as error:
+            self._problem = f"it lacks a part: {error}"
+        if self._problem is not None:
+            _log.debug("%s runs unfused, as %s", type(block).__name__, self._problem)
         self._snapshot = Snapshot(block)
 
     def _needs_grad(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:

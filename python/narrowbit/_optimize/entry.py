@@ -1,6 +1,5 @@
 """Offers a model to each family of architectures, and accounts for the blocks that none takes."""
 
-import sys
 from typing import Any
 
 import torch
@@ -51,8 +50,10 @@ def _models(model: Any) -> dict[str, nn.Module]:
 
 def _optimize(model: nn.Module, cache_dtype: torch.dtype | None) -> Report:
     report = Report()
-    # Importing a family's library takes seconds, and until then no model can be one of its.
-    if "transformers.modeling_utils" in sys.modules and _holds_language_model(model):
+    # Importing a family's library takes seconds, so only a model with its classes pays for that.
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    libraries = {kind.__module__.partition(".")[0] for kind in kinds}
+    if "transformers" in libraries:
         from narrowbit._optimize import llama
 
         report.add(llama.optimize(model, cache_dtype))
@@ -62,7 +63,7 @@ def _optimize(model: nn.Module, cache_dtype: torch.dtype | None) -> Report:
             f"optimize: `cache_dtype` needs a language model whose blocks can be fused, "
             f"but {type(model).__name__} has none{why}"
         )
-    if "diffusers.models.modeling_utils" in sys.modules:
+    if "diffusers" in libraries:
         from narrowbit._optimize import diffusion
 
         report.add(diffusion.optimize(model))
@@ -71,11 +72,6 @@ def _optimize(model: nn.Module, cache_dtype: torch.dtype | None) -> Report:
         if name not in known:
             report.left[name] = f"{type(block).__name__} has no fused form"
     return report
-
-
-def _holds_language_model(model: nn.Module) -> bool:
-    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    return any(isinstance(module, base) for module in model.modules())
 
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:

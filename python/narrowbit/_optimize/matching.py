@@ -40,7 +40,7 @@ def require_plain(block: nn.Module) -> None:
         require("base_layer" not in module._modules, "it has adapters")
         if module is block:
             continue
-        require(not (module._forward_hooks or module._forward_pre_hooks), f"`{name}` has a hook")
+        require(not _has_hooks(module), f"`{name}` has a hook")
         require(not has_own_forward(module), f"`{name}` has a hook or its own forward")
         drops = isinstance(module, nn.Dropout) and module.training and module.p > 0
         require(not drops, "it is in training mode, with dropout")
@@ -50,6 +50,12 @@ def require_plain(block: nn.Module) -> None:
     require(len(devices) == 1, "its tensors are not on one device")
     kind = devices.pop().type
     require(kind in ("cpu", "cuda"), f"its tensors are on the {kind} device")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """transformers never removes those that collect outputs, so its family asks on each call."""
+    names = {getattr(hook, "__name__", None) for hook in module._forward_hooks.values()}
+    return bool(module._forward_pre_hooks or names - {"output_capturing_hook"})
 
 
 def require_linear(layer: Any) -> None:
