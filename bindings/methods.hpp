@@ -7,6 +7,7 @@ namespace narrowbit::bindings {
 
 PyMethodDef* operation_methods();
 PyMethodDef* attention_methods();
+PyMethodDef* fused_methods();
 PyMethodDef* runtime_methods();
 
 }  // namespace narrowbit::bindings

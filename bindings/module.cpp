@@ -14,7 +14,7 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPyt
                                    nullptr,
                                    nullptr};
   PyObject* module = PyModule_Create(&definition);
-  for (PyMethodDef* methods : {attention_methods(), runtime_methods()}) {
+  for (PyMethodDef* methods : {attention_methods(), fused_methods(), runtime_methods()}) {
     if (module != nullptr && PyModule_AddFunctions(module, methods) != 0) Py_CLEAR(module);
   }
   return module;

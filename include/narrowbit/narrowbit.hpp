@@ -3,7 +3,9 @@
 
 #include "narrowbit/attention.hpp"
 #include "narrowbit/context.hpp"
+#include "narrowbit/decoding.hpp"
 #include "narrowbit/four_bit.hpp"
+#include "narrowbit/fused.hpp"
 #include "narrowbit/grouped_matmul.hpp"
 #include "narrowbit/head_quantization.hpp"
 #include "narrowbit/matmul.hpp"

@@ -5,7 +5,9 @@
 
 #include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
+#include "problems/decoding.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/fused.hpp"
 #include "problems/grouped_matmul.hpp"
 #include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
@@ -32,6 +34,10 @@ void run(const TokenGroupQuantization& problem);
 void run(const MeanSubtraction& problem);
 void run(const ChannelQuantization& problem);
 void run(const Attention& problem);
+void run(const Normalization& problem);
+void run(const Activating& problem);
+void run(const HeadRotation& problem);
+void run(const DecodeAttention& problem);
 
 // These read no tensor memory.
 std::string kernel_name(const Attention& problem);

@@ -4,6 +4,10 @@ target_sources(narrowbit PRIVATE
   src/cpu/attention/query_block.cpp
   src/cpu/block_quantization.cpp
   src/cpu/four_bit.cpp
+  src/cpu/fused/decode.cpp
+  src/cpu/fused/rotation.cpp
+  src/cpu/fused/row.cpp
+  src/cpu/fused/tokens.cpp
   src/cpu/head_quantization.cpp
   src/cpu/isa.cpp
   src/cpu/logits.cpp

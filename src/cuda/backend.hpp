@@ -7,7 +7,9 @@
 
 #include "problems/attention.hpp"
 #include "problems/block_quantization.hpp"
+#include "problems/decoding.hpp"
 #include "problems/four_bit.hpp"
+#include "problems/fused.hpp"
 #include "problems/grouped_matmul.hpp"
 #include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
@@ -39,6 +41,10 @@ void run(const TokenGroupQuantization& problem, Queue queue);
 void run(const MeanSubtraction& problem, Queue queue);
 void run(const ChannelQuantization& problem, Queue queue);
 void run(const Attention& problem, Queue queue);
+void run(const Normalization& problem, Queue queue);
+void run(const Activating& problem, Queue queue);
+void run(const HeadRotation& problem, Queue queue);
+void run(const DecodeAttention& problem, Queue queue);
 
 // For a MeanSubtraction or a ChannelQuantization, at an address aligned to 16.
 std::size_t channel_workspace_bytes(const HeadShape& shape);

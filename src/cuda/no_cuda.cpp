@@ -42,6 +42,10 @@ void run(const TokenGroupQuantization& /*problem*/, Queue /*queue*/) { refuse();
 void run(const MeanSubtraction& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ChannelQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Attention& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const Normalization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const Activating& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const HeadRotation& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const DecodeAttention& /*problem*/, Queue /*queue*/) { refuse(); }
 std::size_t channel_workspace_bytes(const HeadShape& /*shape*/) { refuse(); }
 std::size_t workspace_bytes(const Attention& /*problem*/, int /*device*/) { refuse(); }
 std::string kernel_name(const Attention& /*problem*/, int /*device*/) { refuse(); }

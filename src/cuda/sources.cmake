@@ -18,6 +18,9 @@ set(portable_kernels
   src/cuda/four_bit/dequantize.cu
   src/cuda/four_bit/nesting.cu
   src/cuda/four_bit/quantize.cu
+  src/cuda/fused/decode.cu
+  src/cuda/fused/rotation.cu
+  src/cuda/fused/tokens.cu
   src/cuda/heads/channels.cu
   src/cuda/heads/token_groups.cu
   src/cuda/logits.cu

@@ -7,6 +7,14 @@
 
 namespace narrowbit::cuda {
 
+// Within each run of `lanes`, a power of two. The whole warp calls this.
+__device__ inline float sum_across_lanes(float value, int lanes) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  return value;
+}
+
 // The whole thread block, whose size is a multiple of the warp's.
 class BlockTeam {
  public:
@@ -24,6 +32,16 @@ class BlockTeam {
     if (lane == 0) slots[turn_][threadIdx.x / kWarpSize] = value;
     __syncthreads();
     return __reduce_max_sync(kWholeWarp, lane < blockDim.x / kWarpSize ? slots[turn_][lane] : 0);
+  }
+
+  __device__ float sum(float value) {
+    __shared__ float slots[2][kWarpSize];
+    const unsigned lane = threadIdx.x % kWarpSize;
+    turn_ ^= 1;
+    value = sum_across_lanes(value, kWarpSize);
+    if (lane == 0) slots[turn_][threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    return sum_across_lanes(lane < blockDim.x / kWarpSize ? slots[turn_][lane] : 0, kWarpSize);
   }
 
  private:

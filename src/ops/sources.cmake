@@ -1,7 +1,9 @@
 target_sources(narrowbit PRIVATE
   src/ops/attention.cpp
   src/ops/checks.cpp
+  src/ops/decoding.cpp
   src/ops/four_bit.cpp
+  src/ops/fused.cpp
   src/ops/grouped_matmul.cpp
   src/ops/head_quantization.cpp
   src/ops/heads.cpp
@@ -10,4 +12,5 @@ target_sources(narrowbit PRIVATE
   src/ops/quantize_blocks.cpp
   src/ops/quantize_rows.cpp
   src/ops/statistics.cpp
-  src/ops/tensor.cpp)
+  src/ops/tensor.cpp
+  src/ops/tokens.cpp)

@@ -123,3 +123,9 @@ def random_codes(shape, dtype, device):
 
 def random_scales(*shape, device):
     return torch.rand(shape, device=device) / 64 + 1 / 512
+
+
+def assert_rounded_once(found, exact, slack=2e-5):
+    """Within half a step of its dtype, and `slack` for the fp32 arithmetic before that."""
+    rtol = torch.finfo(found.dtype).eps / 2 + 2e-6
+    torch.testing.assert_close(found.double(), exact, rtol=rtol, atol=slack)

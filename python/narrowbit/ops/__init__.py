@@ -1,8 +1,10 @@
 """Tensor-level operations on CPU and CUDA. docs/operations.md states their arithmetic."""
 
 from narrowbit.ops._attention import attention, attention_kernel, packed_attention
+from narrowbit.ops._decoding import decode_attention, rotate_heads
 from narrowbit.ops._four_bit import FourBitTensor, dequantize_4bit, quantize_4bit, table_4bit
 from narrowbit.ops._four_bit_linear import linear_4bit, linear_4bit_kernel
+from narrowbit.ops._fused import Tokens, activate, add_gated, normalize
 from narrowbit.ops._grouped_matmul import grouped_matmul, grouped_matmul_kernel
 from narrowbit.ops._head_quantization import quantize_channels, quantize_token_groups, subtract_mean
 from narrowbit.ops._matmul import linear, linear_kernel, scaled_matmul
@@ -26,10 +28,14 @@ from narrowbit.ops._statistics import (
 __all__ = [
     "FourBitTensor",
     "LogitComparison",
+    "Tokens",
+    "activate",
+    "add_gated",
     "attention",
     "attention_kernel",
     "column_amax",
     "compare_logits",
+    "decode_attention",
     "dequantize",
     "dequantize_4bit",
     "grouped_matmul",
@@ -38,6 +44,7 @@ __all__ = [
     "linear_4bit",
     "linear_4bit_kernel",
     "linear_kernel",
+    "normalize",
     "packed_attention",
     "quantize_4bit",
     "quantize_channels",
@@ -48,6 +55,7 @@ __all__ = [
     "quantize_token_groups",
     "quantize_topk",
     "quantize_weight",
+    "rotate_heads",
     "row_sums",
     "scaled_matmul",
     "squared_error",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 BLOCK_SIZE = 128
 CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -38,6 +39,20 @@ def check_tensor(operation: str, name: str, value: Tensor, rank: int | None = No
     if value.dim() == 0 if rank is None else value.dim() != rank:
         needed = "at least 1 dimension" if rank is None else f"{rank} dimensions"
         raise ValueError(f"{operation}: `{name}` has shape {list(value.shape)}, but needs {needed}")
+
+
+def refuse_gradients(operation: str, **operands: Tensor | None) -> None:
+    """Autograd would take the result for a constant."""
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"{operation}: forward-mode differentiation is not supported")
+    if not torch.is_grad_enabled():
+        return
+    for name, operand in operands.items():
+        if getattr(operand, "requires_grad", False):
+            raise RuntimeError(
+                f"{operation}: `{name}` requires a gradient, but this operation has none; "
+                "call it under torch.no_grad()"
+            )
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

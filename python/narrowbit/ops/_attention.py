@@ -4,11 +4,17 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from narrowbit._library import native
 from narrowbit.ops import _core
-from narrowbit.ops._arguments import FLOAT_DTYPES, check_tensor, check_type, choice, dtype_name
+from narrowbit.ops._arguments import (
+    FLOAT_DTYPES,
+    check_tensor,
+    check_type,
+    choice,
+    dtype_name,
+    refuse_gradients,
+)
 from narrowbit.ops._differentiable import UNKNOWN_KERNEL
 
 Causal = Literal["top-left", "bottom-right"] | None
@@ -57,7 +63,7 @@ def attention(
     dimensions lie in memory as the query's do. `return_lse` adds each query's fp32 log-sum-exp.
     """
     _check_operands("attention", query, key, value, mask, 4)
-    _refuse_gradients("attention", query, key, value, mask)
+    refuse_gradients("attention", query=query, key=key, value=value, mask=mask)
     diagonal = choice("attention", "causal", causal, _CAUSAL)
     out = _empty_output(query, value.shape[3])
     lse = query.new_empty(query.shape[:3], dtype=torch.float32) if return_lse else None
@@ -83,7 +89,7 @@ def packed_attention(
     [heads, tokens].
     """
     _check_operands("packed_attention", query, key, value, None, 3)
-    _refuse_gradients("packed_attention", query, key, value, None)
+    refuse_gradients("packed_attention", query=query, key=key, value=value)
     diagonal = choice("packed_attention", "causal", causal, _CAUSAL)
     tokens, heads, _ = query.shape
     out = _empty_output(query, value.shape[2])
@@ -115,19 +121,6 @@ def _check_operands(
             f"{operation}: `mask` has dtype {dtype_name(mask.dtype)}, "
             "but needs bool, float16, bfloat16 or float32"
         )
-
-
-def _refuse_gradients(operation: str, *operands: Tensor | None) -> None:
-    if forward_ad._current_level >= 0:
-        raise RuntimeError(f"{operation}: forward-mode differentiation is not supported")
-    if not torch.is_grad_enabled():
-        return
-    for name, operand in zip(("query", "key", "value", "mask"), operands, strict=True):
-        if operand is not None and operand.requires_grad:
-            raise RuntimeError(
-                f"{operation}: `{name}` requires a gradient, but 8-bit attention has none; "
-                "call it under torch.no_grad()"
-            )
 
 
 def _empty_output(query: Tensor, channels: int) -> Tensor:

@@ -76,16 +76,21 @@ def _for_callers_outputs(call: Callable[..., None], start: int, stop: int) -> Ca
         outputs = arguments[start:stop]
         if not _is_compiling():
             call(*arguments)
-            _increment_version(outputs)  # so that autograd notices, as for any `out=`
+            # So that autograd notices, as for any `out=`.
+            _increment_version([out for out in outputs if out is not None])
             return
         # Inductor hands a mutating op the wrong part of a view whose offset is dynamic.
-        stand_ins = [out if out._base is None else _dense_copy(out) for out in outputs]
+        stand_ins = [_dense_copy(out) if _is_view(out) else out for out in outputs]
         call(*arguments[:start], *stand_ins, *arguments[stop:])
         for out, stand_in in zip(outputs, stand_ins, strict=True):
-            if out._base is not None:
+            if _is_view(out):
                 out.copy_(stand_in)
 
     return call_into
+
+
+def _is_view(out: torch.Tensor | None) -> bool:
+    return out is not None and out._base is not None
 
 
 def _dense_copy(out: torch.Tensor) -> torch.Tensor:
@@ -181,7 +186,29 @@ attention = _define("attention", f"{_OPERANDS}, Tensor? mask, {_SOFTMAX}")
 packed_attention = _define(
     "packed_attention", f"{_OPERANDS}, Tensor query_starts, Tensor key_starts, {_SOFTMAX}"
 )
+_RESULT = "Tensor(b!) out, Tensor(c!)? scales"
+add_gated = _define("add_gated", "Tensor input, Tensor branch, Tensor? gate, Tensor(a!) sum")
+normalize = _define(
+    "normalize",
+    "Tensor input, bool centres, float eps, Tensor? weight, Tensor? bias, Tensor? scale, "
+    f"Tensor? shift, Tensor? branch, Tensor? gate, Tensor(a!)? sum, {_RESULT}",
+)
+activate = _define(
+    "activate", f"Tensor input, bool is_gelu, Tensor? times, Tensor? prefix, {_RESULT}"
+)
+rotate_heads = _define(
+    "rotate_heads",
+    "Tensor query, Tensor key, Tensor? value, Tensor? cos, Tensor? sin, bool pairs_neighbours, "
+    "Tensor? query_norm, Tensor? key_norm, float eps, Tensor? start, Tensor(a!) query_out, "
+    "Tensor(b!) key_out, Tensor(c!)? value_out, Tensor(d!)? key_scales, Tensor(e!)? value_scales",
+)
+decode_attention = _define(
+    "decode_attention",
+    "Tensor query, Tensor keys, Tensor? key_scales, Tensor values, Tensor? value_scales, "
+    f"Tensor length, float? scale, Tensor? mask, int window, {_RESULT}",
+)
 
+rotate_heads_into = _for_callers_outputs(rotate_heads, 10, 15)
 quantize_rows_into = _for_callers_outputs(quantize_rows, 1, 3)
 quantize_topk_into = _for_callers_outputs(quantize_topk, 3, 5)
 dequantize_4bit_into = _for_callers_outputs(dequantize_4bit, 12, 13)

@@ -6,6 +6,7 @@
 #include "cpu/kernels/four_bit_decode.hpp"
 #include "cpu/kernels/four_bit_encode.hpp"
 #include "cpu/kernels/four_bit_product.hpp"
+#include "cpu/kernels/fused.hpp"
 #include "cpu/kernels/logits.hpp"
 #include "cpu/kernels/quantize.hpp"
 #include "cpu/kernels/reduce.hpp"
@@ -39,6 +40,10 @@ consteval Kernels instantiate_kernels() {
       .add_squared_error = add_squared_error<V>,
       .add_logits = LogitAdder<V>::add,
       .sum_int8 = sum_int8<V>,
+      .exponentiate = exponentiate<V>,
+      .times_sigmoid = times_sigmoid<V>,
+      .dot_rows = dot_rows<V>,
+      .add_weighted_rows = add_weighted_rows<V>,
       .pack_activations = pack_words<V, V::load_activation_words>,
       .pack_weights = pack_words<V, V::load_weight_words>,
       .transpose = transpose<V>,

@@ -183,6 +183,16 @@ struct Kernels {
   // Modulo 2^32.
   std::uint32_t (*sum_int8)(const std::uint8_t* codes, std::int64_t count);
 
+  // x becomes e^(x - shift), which is at most 1.
+  void (*exponentiate)(float* buffer, std::int64_t count, float shift);
+  // x becomes x * sigmoid(x * (linear + cubic * x * x)).
+  void (*times_sigmoid)(float* buffer, std::int64_t count, float linear, float cubic);
+  // For `count` contiguous rows, whose `width` is a multiple of 16.
+  void (*dot_rows)(const float* rows, std::int64_t count, std::int64_t width, const float* vector,
+                   float* buffer);
+  void (*add_weighted_rows)(const float* rows, std::int64_t count, std::int64_t width,
+                            const float* weights, float* sums);
+
   // int8 codes to words; the last word is filled up with codes of 0.
   void (*pack_activations)(const std::uint8_t* codes, std::int64_t count, Word* buffer);
   void (*pack_weights)(const std::uint8_t* codes, std::int64_t count, Word* buffer);

@@ -1,0 +1,88 @@
+#include "narrowbit/fused.hpp"
+
+#include <string>
+
+#include "ops/operands.hpp"
+#include "ops/tokens.hpp"
+
+namespace narrowbit {
+
+using ops::Argument;
+using ops::Call;
+using ops::TokenShape;
+
+namespace {
+
+Normalization with_branch(Call& call, const Argument& input, const std::optional<Branch>& branch) {
+  const TokenShape shape = ops::token_shape(input);
+  Normalization problem;
+  problem.tokens = shape.tokens;
+  problem.input = ops::as_row_operand(input, shape);
+  problem.out = {shape.batch * shape.tokens, static_cast<int>(shape.columns), input->dtype};
+  if (!branch) return problem;
+  const Argument values = call("branch", branch->values).dtype(input->dtype).shaped_like(input);
+  problem.branch = ops::as_row_operand(values, shape);
+  problem.gate = ops::optional_row_operand(call, "gate", branch->gate, shape);
+  const Argument sum = call("sum", branch->sum).dtype(input->dtype).shaped_like(input);
+  ops::check_rows(sum.contiguous().apart_from(input).apart_from(values));
+  problem.sum = sum->data;
+  return problem;
+}
+
+}  // namespace
+
+void add_gated(const Context& context, const TensorView& input, const Branch& branch) {
+  Call call("add_gated");
+  const Normalization problem = with_branch(call, call("input", input), branch);
+  if (problem.out.rows > 0) ops::run(problem, call.device(), context);
+}
+
+void normalize(const Context& context, const TensorView& input_view, const NormOptions& options,
+               const TokenResult& out) {
+  Call call("normalize");
+  const Argument input = call("input", input_view);
+  const TokenShape shape = ops::token_shape(input);
+  Normalization problem = with_branch(call, input, options.branch);
+  call.check_finite("eps", options.epsilon);
+  if (options.epsilon < 0) call.fail("`eps` is negative");
+  problem.kind = options.kind;
+  problem.epsilon = options.epsilon;
+  problem.weight = ops::optional_row_operand(call, "weight", options.weight, shape);
+  problem.bias = ops::optional_row_operand(call, "bias", options.bias, shape);
+  problem.scale = ops::optional_row_operand(call, "scale", options.scale, shape);
+  problem.shift = ops::optional_row_operand(call, "shift", options.shift, shape);
+  problem.out = ops::as_token_output(call, out, input, shape);
+  if (problem.out.rows > 0) ops::run(problem, call.device(), context);
+}
+
+void activate(const Context& context, const TensorView& input_view,
+              const ActivationOptions& options, const TokenResult& out) {
+  Call call("activate");
+  const Argument input = call("input", input_view);
+  TokenShape shape = ops::token_shape(input);
+  Activating problem;
+  problem.tokens = shape.tokens;
+  problem.input = ops::as_row_operand(input, shape);
+  if (options.times) {
+    const Argument times = call("times", *options.times).dtype(input->dtype).shaped_like(input);
+    problem.times = ops::as_row_operand(times, shape);
+  }
+  if (options.prefix) {
+    const Argument prefix = call("prefix", *options.prefix).dtype(input->dtype);
+    const TokenShape own = ops::token_shape(prefix);
+    if (own.batch != shape.batch || own.tokens != shape.tokens) {
+      prefix.fail_shape("the batch and tokens of `input`");
+    }
+    problem.prefix = ops::as_row_operand(prefix, own);
+    problem.prefix_columns = static_cast<int>(own.columns);
+    shape.columns += own.columns;
+  }
+  if (options.kind == Activation::GeluTanh) {
+    problem.linear = 1.5957691216F;  // 2 sqrt(2 / pi)
+    problem.cubic = 0.044715F * problem.linear;
+  }
+  problem.out = ops::as_token_output(call, out, input, shape);
+  if (problem.out.rows > 0) ops::run(problem, call.device(), context);
+}
+
+}  // namespace narrowbit

@@ -1,0 +1,33 @@
+// From the arguments of the fused passes to the operands that kernels take.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "ops/checks.hpp"
+#include "problems/fused.hpp"
+
+namespace narrowbit::ops {
+
+struct TokenShape {
+  std::int64_t batch = 0;
+  std::int64_t tokens = 0;
+  std::int64_t columns = 0;
+};
+
+// Of one to three dimensions, which are taken as the last ones.
+TokenShape token_shape(const Argument& argument);
+
+// Rows are contiguous, and on a GPU start at multiples of 16 bytes.
+void check_rows(const Argument& argument);
+
+// Floats that broadcast to `shape` over batch and tokens.
+RowOperand as_row_operand(const Argument& argument, const TokenShape& shape);
+RowOperand optional_row_operand(Call& call, const char* name, const std::optional<TensorView>& view,
+                                const TokenShape& shape);
+
+// `input` sets the rounding.
+TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& input,
+                            const TokenShape& shape);
+
+}  // namespace narrowbit::ops
