@@ -87,6 +87,8 @@ __device__ std::uint32_t round_chunks(ChunkValues (&values)[Chunks]) {
 template <class Format, int Chunks>
 class BlockRow {
  public:
+  static constexpr int kChunks = Chunks;
+
   __device__ explicit BlockRow(int columns) : count_(columns / kChunkColumns) {}
 
   __device__ bool owns(int i) const { return threadIdx.x + i * blockDim.x < count_; }
@@ -128,14 +130,16 @@ class BlockRow {
 template <class Body>
 void dispatch_rows(const TokenOutput& out, Queue queue, Body body) {
   const int count = out.columns / kChunkColumns;
-  const int wanted = out.rows > hardware(queue.device).multiprocessors ? 256 : kMaxRowThreads;
+  const bool are_few = out.rows <= hardware(queue.device).multiprocessors;
   dispatch_float(out.rounding, [&](auto format) {
     const auto run_with = [&](auto chunks) {
       const int threads = round_up(ceil_div(count, chunks()), kWarpSize);
       body(format, chunks, LaunchShape{checked_grid(out.rows), threads});
     };
-    if (count <= wanted) return run_with(std::integral_constant<int, 1>{});
-    if (count <= 2 * wanted) return run_with(std::integral_constant<int, 2>{});
+    if (count <= (are_few ? kMaxRowThreads : 256))
+      return run_with(std::integral_constant<int, 1>{});
+    if (count <= (are_few ? 2 * kMaxRowThreads : 1024))
+      return run_with(std::integral_constant<int, 2>{});
     run_with(std::integral_constant<int, 4>{});
   });
 }

@@ -10,7 +10,7 @@ __device__ void apply(Row& row, const RowOperand& operand, TokenPlace place, Ste
   if (operand.data == nullptr) return;
   const void* source = operand.row(place);
 #pragma unroll
-  for (int i = 0; i < sizeof row.values / sizeof row.values[0]; ++i) {
+  for (int i = 0; i < Row::kChunks; ++i) {
     ChunkValues terms;
     load_chunk(source, operand.dtype, row.chunk(i), terms);
 #pragma unroll
@@ -22,10 +22,10 @@ template <class Row, class Term>
 __device__ float mean_of(Row& row, int columns, Term term) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < sizeof row.values / sizeof row.values[0]; ++i) {
+  for (int i = 0; i < Row::kChunks; ++i) {
     float own = 0;
 #pragma unroll
-    for (const float value : row.values[i]) own = term(value, own);
+    for (int j = 0; j < kChunkColumns; ++j) own = term(row.values[i][j], own);
     if (row.owns(i)) sum += own;
   }
   return row.team.sum(sum) / static_cast<float>(columns);
@@ -34,9 +34,9 @@ __device__ float mean_of(Row& row, int columns, Term term) {
 template <class Row, class Step>
 __device__ void transform(Row& row, Step step) {
 #pragma unroll
-  for (auto& chunk : row.values) {
+  for (int i = 0; i < Row::kChunks; ++i) {
 #pragma unroll
-    for (float& value : chunk) value = step(value);
+    for (int j = 0; j < kChunkColumns; ++j) row.values[i][j] = step(row.values[i][j]);
   }
 }
 

@@ -9,7 +9,7 @@ from op_reference import FLOATS, FP8, assert_rounded_once, assert_same_bits
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # Between them, every number of chunks that a thread takes, with and without idle threads.
-SHAPES = [(1, 1, 8), (2, 3, 584), (1, 140, 3072), (1, 135, 4104), (1, 2, 14336), (1, 1, 32768)]
+SHAPES = [(1, 1, 8), (2, 3, 584), (1, 140, 3072), (1, 135, 8200), (1, 2, 14336), (1, 1, 32768)]
 
 
 def tokens(shape, dtype, device):
