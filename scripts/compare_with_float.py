@@ -17,6 +17,8 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._cli.terminal import format_bytes, note
+from narrowbit._optimize import is_optimized
+from narrowbit._quality.optimizing import optimize_by_default
 
 PROMPT = "Explain in two sentences why the sky is blue."
 NEW_TOKENS = 48
@@ -62,14 +64,16 @@ def dtype_name(model: Any) -> str:
 
 
 def load_contenders(float_name: str, quantized_name: str, device: torch.device) -> list[Contender]:
-    """The quantized model, then the float one in each dtype worth trying."""
+    """The quantized model, optimized as `narrowbit generate` runs it, then the float ones."""
     quantized = narrowbit.load(quantized_name, device_map={"": device})
+    optimize_by_default(quantized)
     scheme = statistics.mode(layer.scheme.name for layer in quantized_layers(quantized).values())
+    state = "optimized" if is_optimized(quantized) else "unfused"
     floats = [narrowbit.load(float_name, device_map={"": device})]
     if device.type == "cpu" and floats[0].dtype != torch.float32:
         floats.append(narrowbit.load(float_name, dtype=torch.float32))
     return [
-        Contender(f"{scheme}, the rest {dtype_name(quantized)}", quantized),
+        Contender(f"{scheme} and {dtype_name(quantized)}, {state}", quantized),
         *(Contender(f"float, run in {dtype_name(model)}", model) for model in floats),
     ]
 
@@ -83,11 +87,11 @@ def print_answer(contender: Contender, tokenizer: Any, inputs: Any) -> None:
 def print_table(contenders: list[Contender], prompt_tokens: int, device: torch.device) -> None:
     where = f"{torch.get_num_threads()} CPU thread(s)" if device.type == "cpu" else str(device)
     print(f"\nMedian of {ROUNDS} runs on {where}: {prompt_tokens} tokens in, {NEW_TOKENS} out")
-    print(f"{'model':<28}{'weights':>10}{'first token':>14}{'tokens/s':>11}")
+    print(f"{'model':<32}{'weights':>10}{'first token':>14}{'tokens/s':>11}")
     for one in contenders:
         size = format_bytes(one.model.get_memory_footprint())
         wait = f"{statistics.median(one.first_token_seconds) * 1e3:.0f} ms"
-        print(f"{one.label:<28}{size:>10}{wait:>14}{one.rate:>11.1f}")
+        print(f"{one.label:<32}{size:>10}{wait:>14}{one.rate:>11.1f}")
     ours, *floats = contenders
     smallest = min(one.model.get_memory_footprint() for one in floats)
     print(

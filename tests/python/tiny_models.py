@@ -30,6 +30,8 @@ _DECODER = {**_ENCODER, "num_key_value_heads": 2, "head_dim": 16}
 _CAUSAL = transformers.AutoModelForCausalLM
 _ARCHITECTURES = {
     "llama": (_CAUSAL, _DECODER),
+    "mistral": (_CAUSAL, _DECODER),
+    "smollm3": (_CAUSAL, _DECODER),
     "qwen2": (_CAUSAL, _DECODER),
     "qwen3": (_CAUSAL, _DECODER),
     "gemma": (_CAUSAL, _DECODER),

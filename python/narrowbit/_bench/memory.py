@@ -9,7 +9,7 @@ from narrowbit._bench.table import Table
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.schemes import Scheme
 
-_LLAMA_8B = {
+LLAMA_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -22,7 +22,7 @@ _LLAMA_8B = {
 
 def tables(schemes: Sequence[Scheme]) -> Iterator[Table]:
     with torch.device("meta"):
-        config = transformers.AutoConfig.for_model("llama", **_LLAMA_8B)
+        config = transformers.AutoConfig.for_model("llama", **LLAMA_8B)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
     float_bytes = model.get_memory_footprint()
     blocks = model.model.layers

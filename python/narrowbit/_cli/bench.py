@@ -30,9 +30,16 @@ _FAMILIES = {
     "moe": ("-d", "-m", "--shape", "--scheme"),
     "memory": ("--scheme",),
     "flux": ("-d", "--scheme"),
+    "llama": ("-d", "--scheme"),
 }
 _LIST_FLAGS = set(itertools.chain(*_FAMILIES.values()))
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_COMPILED = ("yes", "no", "only")
+_DEFAULT_SCHEMES = {
+    "4bit": ("nf4", "int4"),
+    "flux": ("fp8",),
+    "llama": ("int8", "fp8", "nf4", "int4"),
+}
 _SMOOTHQUANT_ROWS = (1, 8, 16, 32, 48, 64, 128, 256, 1024)
 _GPU_ROWS = {"linear": (1, 8, 16, 128, 1024, 4096), "4bit": (1, 8, 16, 32, 128, 1024, 4096)}
 
@@ -59,7 +66,9 @@ def _list_option(flag: str, meaning: str, default: str) -> Any:
 def bench(
     family: Annotated[
         str | None,
-        typer.Argument(metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all but flux"),
+        typer.Argument(
+            metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all but flux and llama"
+        ),
     ] = None,
     dtypes: Annotated[
         list[str] | None,
@@ -84,8 +93,16 @@ def bench(
         list[str] | None,
         _list_option(
             "--scheme",
-            "Schemes for linear, 4bit, moe, memory and flux.",
-            "int8, fp8; nf4, int4 for 4bit; fp8 for flux",
+            "Schemes for linear, 4bit, moe, memory, flux and llama.",
+            "int8, fp8; nf4, int4 for 4bit; fp8 for flux; all four for llama",
+        ),
+    ] = None,
+    compiled: Annotated[
+        str | None,
+        typer.Option(
+            metavar="yes|no|only",
+            help="Whether to time the compiled baselines of flux and llama, which take minutes.",
+            show_default="yes",
         ),
     ] = None,
     device: Device = None,
@@ -99,6 +116,13 @@ def bench(
     for flag in lists:
         if family is not None and flag not in _FAMILIES[family]:
             raise ValueError(f"{flag} was given, but `bench {family}` does not use it")
+    if compiled is not None:
+        if family not in ("flux", "llama"):
+            raise ValueError("--compiled is for `bench flux` and `bench llama`")
+        if compiled not in _COMPILED:
+            raise ValueError(f"--compiled is {compiled!r}, but must be yes, no or only")
+        if compiled == "only" and schemes:
+            raise ValueError("--scheme was given, but `--compiled only` times no scheme")
 
     import torch
 
@@ -107,7 +131,7 @@ def bench(
     chosen = choose_device(device)
     # All families check their options before any of them runs.
     names = [family] if family else _all_families(lists)
-    runs = [_tables(name, lists, chosen) for name in names]
+    runs = [_tables(name, lists, chosen, compiled or "yes") for name in names]
     machine = _describe(chosen)
     try:
         if as_json:
@@ -127,6 +151,7 @@ def _all_families(lists: Lists) -> list[str]:
     """A family sits out for a scheme that it cannot take, and for shapes of weights."""
     sits_out = {
         "flux": True,  # it needs diffusers, and 32 GiB on a GPU
+        "llama": True,  # it needs 20 GiB on a GPU, and minutes to compile its baselines
         "4bit": not all(scheme.packing for scheme in _schemes("4bit", lists)),
         "attention": "--shape" in lists,
         "moe": "--shape" in lists or any(s.activations == "static" for s in _schemes("moe", lists)),
@@ -137,11 +162,11 @@ def _all_families(lists: Lists) -> list[str]:
 def _schemes(family: str, lists: Lists) -> "list[Scheme]":
     from narrowbit._nn.schemes import get_scheme
 
-    defaults = {"4bit": ("nf4", "int4"), "flux": ("fp8",)}.get(family, ("int8", "fp8"))
+    defaults = _DEFAULT_SCHEMES.get(family, ("int8", "fp8"))
     return [get_scheme(name) for name in lists.get("--scheme", defaults)]
 
 
-def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Table]":
+def _tables(family: str, lists: Lists, device: "torch.device", compiled: str) -> "Iterator[Table]":
     import torch
 
     from narrowbit._bench import attention, four_bit, linear, memory, moe, smoothquant
@@ -152,8 +177,8 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
     on_cpu = device.type == "cpu"
     names = lists.get("-d", ["fp32" if family != "smoothquant" and on_cpu else "bf16"])
     dtypes = [getattr(torch, _dtype_name(name)) for name in names]
-    if family == "flux":
-        return _flux_tables(device, dtypes, schemes)
+    if family in ("flux", "llama"):
+        return _model_tables(family, device, dtypes, schemes, compiled)
     if family == "attention":
         return attention.tables(device, dtypes, [_case(word) for word in lists.get("--shape", ())])
     rows = [_size("-m", word) for word in lists.get("-m", ())]
@@ -184,18 +209,27 @@ def _tables(family: str, lists: Lists, device: "torch.device") -> "Iterator[Tabl
     return four_bit.tables(device, dtypes, rows, weights, layers, schemes)
 
 
-def _flux_tables(
-    device: "torch.device", dtypes: "list[torch.dtype]", schemes: "list[Scheme]"
+def _model_tables(
+    family: str,
+    device: "torch.device",
+    dtypes: "list[torch.dtype]",
+    schemes: "list[Scheme]",
+    compiled: Any,
 ) -> "Iterator[Table]":
-    from narrowbit._bench import flux
+    from narrowbit._bench import flux, llama
     from narrowbit._diffusion import require_diffusers
 
-    require_diffusers()
     for scheme in schemes:
         if scheme.activations == "static":
-            raise ValueError(f"--scheme has {scheme.name!r}, but `bench flux` calibrates nothing")
-    size = flux.SMALL if device.type == "cpu" else flux.FLUX_1_DEV
-    return flux.tables(device, dtypes, size, schemes)
+            raise ValueError(
+                f"--scheme has {scheme.name!r}, but `bench {family}` calibrates nothing"
+            )
+    on_cpu = device.type == "cpu"
+    if family == "llama":
+        size = llama.SMALL if on_cpu else llama.LLAMA_3_1_8B
+        return llama.tables(device, dtypes, size, schemes, compiled)
+    require_diffusers()
+    return flux.tables(device, dtypes, flux.SMALL if on_cpu else flux.FLUX_1_DEV, schemes, compiled)
 
 
 def _dtype_name(word: str) -> str:

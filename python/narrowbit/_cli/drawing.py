@@ -6,6 +6,7 @@ from typing import Any
 from narrowbit._cli.generation import check_prompt
 from narrowbit._cli.terminal import format_bytes, note, progress_display
 from narrowbit._diffusion import quiet_diffusers
+from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._quality.options import checked_options
 from narrowbit._quality.visual import pipelines
 from narrowbit._quality.visual.frames import size_of
@@ -22,6 +23,7 @@ def draw(
     arguments: dict[str, Any],
     seed: int | None,
     offload: bool,
+    optimize: bool,
     device: str | None,
 ) -> None:
     given = checked_options(flags, "--{}".format)
@@ -38,6 +40,8 @@ def draw(
         progress("Loading", 0, 0)
         pipeline = placement.open(source)
         jobs = plan_jobs(pipeline, [prompt], [DEFAULT_SEED if seed is None else seed], settings)
+        if optimize:
+            optimize_by_default(pipeline)
         runner = Runner(pipeline, jobs, "Rendering", lambda stage, *_: progress(stage, 0, 0))
         [frames] = runner.outputs()
     write_media(path, frames)

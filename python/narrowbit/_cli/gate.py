@@ -11,7 +11,13 @@ from narrowbit._cli.terminal import progress_display
 
 _SCHEME, _TEXT = "Quantizing the reference", "Language models"
 _PIPELINES, _VISUAL = "Pipelines", "Pipelines, images and clips"
-_FLAGS = {"prompts": "--prompt", "seeds": "--seed", "options": "--option", "select": "-k"}
+_FLAGS = {
+    "prompts": "--prompt",
+    "seeds": "--seed",
+    "options": "--option",
+    "select": "-k",
+    "optimize": "--no-optimize",
+}
 
 
 def _flag(name: str) -> str:
@@ -111,6 +117,9 @@ def gate(
     dtype: Annotated[
         str | None, _option("dtype", "bf16|fp16|fp32", "The dtype to load models in.", None)
     ] = None,
+    no_optimize: Annotated[
+        bool, _option("optimize", None, "Run the candidate as it is, with nothing fused.", None)
+    ] = False,
     device: shared.Device = None,
     select: Annotated[
         list[str] | None,
@@ -124,6 +133,7 @@ def gate(
 ) -> None:
     """Compare a quantized model, or its output, with the reference: PASS or FAIL."""
     arguments = dict(locals(), options=options and dict(map(_pipeline_argument, options)))
+    arguments["optimize"] = False if no_optimize else None
 
     from narrowbit._quality.gate import describe_error, run_gate
     from narrowbit._quality.options import OPTIONS

@@ -72,6 +72,7 @@ def generate(
     offload: Annotated[
         bool, _for_pictures("--offload", metavar=None, help="Keep one model at a time on the GPU.")
     ] = False,
+    no_optimize: options.NoOptimize = False,
     device: options.Device = None,
 ) -> None:
     """Write text, a picture or a clip with a quantized or a float model."""
@@ -97,7 +98,8 @@ def generate(
         _refuse(for_pictures, f"pipelines, and {model} has no model_index.json")
         from narrowbit._cli.generation import run
 
-        run(model, prompt, max_new_tokens or _DEFAULT_TOKENS, temperature or 0, not no_chat, device)
+        limit = max_new_tokens or _DEFAULT_TOKENS
+        run(model, prompt, limit, temperature or 0, not no_chat, not no_optimize, device)
         return
     _refuse(for_text, f"language models, and {model} is a pipeline")
     if output is None:
@@ -105,7 +107,7 @@ def generate(
     from narrowbit._cli.drawing import draw
 
     arguments = dict(map(_pipeline_argument, option or ()))
-    draw(model, prompt, output, settings, arguments, seed, offload, device)
+    draw(model, prompt, output, settings, arguments, seed, offload, not no_optimize, device)
 
 
 def _refuse(flags: dict[str, Any], audience: str) -> None:

@@ -12,6 +12,7 @@ from narrowbit._calibration.text import context_length
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._cli.terminal import format_bytes, note
+from narrowbit._quality.optimizing import optimize_by_default
 
 # Below this, logits over the temperature can overflow, and sampling is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-4
@@ -40,6 +41,7 @@ def run(
     max_new_tokens: int,
     temperature: float,
     chat: bool,
+    optimize: bool,
     device_name: str | None,
 ) -> None:
     device = models.choose_device(device_name)
@@ -54,6 +56,8 @@ def run(
         if not models.writes_text(model):
             raise ValueError(f"{model_name} is a {type(model).__name__}, which cannot write text")
         limit = min(max_new_tokens, _room_after(model, ids))
+        if optimize:
+            optimize_by_default(model)
         model.generation_config = _plain_decoding(model.generation_config, temperature)
         inputs = torch.tensor([ids], device=device)
         streamer = _TimedStreamer(tokenizer)

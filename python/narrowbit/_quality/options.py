@@ -104,6 +104,7 @@ OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
     "skip": (_MODELS, _STRINGS),
     "include": (_MODELS, _STRINGS),
     "attention": (_MODELS, _choice(ATTENTION_CHOICES)),
+    "optimize": (_MODELS, _SWITCH),
     "seeds": (_MODELS, _one_or_more(_count(0))),
     "dtype": (_MODELS, Values("bf16, fp16 or fp32", _read_dtype)),
     "task": (_ALL, _choice(("text", "image", "video"))),
@@ -143,7 +144,12 @@ def checked_options(given: Mapping[str, Any], spell: Spelling) -> dict[str, Any]
         for name, value in given.items()
         if value is not None
     }
-    return {name: value for name, value in options.items() if value is not False}
+    return without_switched_off(options)
+
+
+def without_switched_off(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`optimize` stays, as it is the one switch that is on by default."""
+    return {key: one for key, one in options.items() if one is not False or key == "optimize"}
 
 
 def check_candidate(has_candidate: bool, options: Mapping[str, Any], spell: Spelling) -> None:

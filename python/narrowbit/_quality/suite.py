@@ -135,7 +135,7 @@ def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
         if "options" in table:
             table = {**table, "options": {**merged.get("options", {}), **table["options"]}}
         merged |= table
-    return {key: value for key, value in merged.items() if value is not False}
+    return gate_options.without_switched_off(merged)
 
 
 def _case(table: dict[str, Any]) -> SuiteCase:

@@ -214,12 +214,23 @@ def test_bench_flux(run, device, monkeypatch):
     config = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
     for size in ("SMALL", "FLUX_1_DEV"):
         monkeypatch.setattr(flux, size, flux.Size("tiny", 64, 16, config))
-    outcome = run("bench", "flux", "--scheme", "fp8", "int8", "--device", device, "--json")
-    [table] = json.loads(outcome.out)["tables"]
-    plain, *ours = table["rows"]
+    compiled = []  # really compiling would take a minute
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
+
+    def rows(*arguments):
+        outcome = run("bench", "flux", *arguments, "--device", device, "--json")
+        return json.loads(outcome.out)["tables"][0]["rows"]
+
+    plain, *ours = rows("--scheme", "fp8", "int8", "--compiled", "no")
     names = ["fp8", "fp8, int8 attention", "int8", "int8, int8 attention"]
-    assert [row["model"] for row in ours] == names
+    assert [row["model"] for row in ours[::2]] == names
+    assert [row["model"] for row in ours[1::2]] == [f"{name}, optimized" for name in names]
     assert all(row["weights GiB"] < plain["weights GiB"] for row in ours)
     assert all(0 < row["relative error"] < 0.05 for row in ours)
-    assert len({row["relative error"] for row in ours}) == 4
+    assert all(0 < row["against unoptimized"] < 0.05 for row in ours[1::2])
+    assert len({row["relative error"] for row in ours[::2]}) == 4
+    baselines = rows("--compiled", "only")
+    assert [row["model"] for row in baselines[1:]] == [f"{plain['model']}, compiled blocks"]
+    assert len(compiled) == 2
+    assert max(row["x faster"] for row in baselines) == 1
     assert "calibrates nothing" in run("bench", "flux", "--scheme", "fp8-static").refusal()

@@ -5,14 +5,16 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from narrowbit._calibration import Progress, sampling
 from narrowbit._calibration.text import context_length
+from narrowbit._optimize import is_optimized
 from narrowbit._quality.language import figures, scoring
 from narrowbit._quality.language import text as texts
 from narrowbit._quality.language.contenders import Contender, Quantization, common_device
 from narrowbit._quality.language.windows import WINDOW
+from narrowbit._quality.optimizing import optimize_by_default, should_optimize
 from narrowbit._quality.results import Case, Setting
 
 MAX_TOKENS = 8192
@@ -29,6 +31,7 @@ def gate_language(
     skip: list[str] | None = None,
     include: list[str] | None = None,
     attention: str | None = None,
+    optimize: bool | None = None,
     text: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
     max_tokens: int = MAX_TOKENS,
@@ -41,6 +44,7 @@ def gate_language(
 ) -> Case:
     """Takes a `candidate` or a `scheme`. Whatever can be checked is, before weights are read."""
     seed = _checked_seed(seeds, text)
+    optimize = should_optimize(optimize, candidate if isinstance(candidate, nn.Module) else None)
     choices = {"skip": skip, "include": include, "attention": attention}
     recipe = None if scheme is None else Quantization.checked(scheme, calibration, choices)
     text_name, content = (
@@ -76,11 +80,14 @@ def gate_language(
         settings |= {key: value for key, value in asked.items() if value}
 
     with scoring.running(reference), scoring.running(candidate):
+        if optimize:
+            optimize_by_default(candidate)
         layers = scoring.warm_up(reference, candidate, windows)
         scores, reference_cost, candidate_cost = scoring.score(
             reference, candidate, windows, progress
         )
     settings |= {"windows": len(windows), "window": window, "scored_tokens": scores.kl.size}
+    settings["optimized"] = is_optimized(candidate)
     if any(map(scoring.is_widened, loaded)):
         settings["16-bit products"] = "widened to fp32"
     return Case(

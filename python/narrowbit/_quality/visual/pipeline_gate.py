@@ -13,6 +13,8 @@ import torch
 
 from narrowbit._calibration import Progress
 from narrowbit._diffusion import is_pipeline
+from narrowbit._optimize import is_optimized
+from narrowbit._quality.optimizing import optimize_by_default, should_optimize
 from narrowbit._quality.results import Case, Setting
 from narrowbit._quality.visual import pipelines
 from narrowbit._quality.visual.frames import Frames, is_clip, size_of
@@ -33,6 +35,7 @@ def gate_pipelines(
     skip: Iterable[str] | None = None,
     include: Iterable[str] | None = None,
     attention: str | None = None,
+    optimize: bool | None = None,
     calibration: str | Iterable[str] | None = None,
     prompts: str | Iterable[str] | None = None,
     seeds: int | Iterable[int] | None = None,
@@ -66,6 +69,7 @@ def gate_pipelines(
         attention=attention,
         calibration=calibration,
     )
+    optimize = should_optimize(optimize, candidate if is_pipeline(candidate) else None)
     prompts, seeds = checked_list(prompts, str, "prompts"), checked_list(seeds, int, "seeds")
     settings = RenderSettings(*_checked_size(size), steps, frames, dict(options or {}))
     sources = [reference] if candidate is None else [reference, candidate]
@@ -100,12 +104,15 @@ def gate_pipelines(
             _release(placement, is_loaded_here=not is_pipeline(reference))
             progress("Loading the candidate", 0, 0)
             pipeline = placement.open(candidate)
+        if optimize:
+            optimize_by_default(pipeline)
         runner = Runner(pipeline, jobs, "Rendering the candidate", progress)
         for output in runner.outputs():
             shelf.put("candidate", output)
         candidate_cost, layers = runner.cost(), watch.errors(pipeline)
         described = quantization.described() if quantization else {}
         described["quantized"] = pipelines.quantized_share(pipeline)
+        described["optimized"] = is_optimized(pipeline)
         del runner, pipeline, twin
         _release(placement, is_loaded_here=not is_pipeline(candidate))
 

@@ -119,8 +119,15 @@ def twin_of(pipeline: Any) -> Any:
                 "a copy; give the pipeline's folder, or a candidate that is quantized already"
             )
         tensors = itertools.chain(model.parameters(), model.buffers())
-        setattr(twin, name, copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}))
+        shared = {id(tensor): _alias(tensor) for tensor in tensors}
+        setattr(twin, name, copy.deepcopy(model, shared))
     return twin
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Optimizing moves a parameter to other memory, so the twin needs an object of its own."""
+    is_plain = type(tensor) is torch.nn.Parameter
+    return torch.nn.Parameter(tensor.detach(), tensor.requires_grad) if is_plain else tensor
 
 
 def quantized_share(pipeline: Any) -> str:

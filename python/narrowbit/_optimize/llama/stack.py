@@ -1,0 +1,108 @@
+"""The forward pass of the model that holds the layers.
+
+transformers' own code still makes the masks, the cache and the positions. It runs on a stand-in
+for the model, whose layers hand each other a `Residual`, so that no addition is a pass of its own.
+"""
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from narrowbit._optimize.block import fused_forward
+from narrowbit._optimize.llama.architectures import has_hooks, is_known
+from narrowbit._optimize.llama.layer import FusedLayer, Residual, normalize
+from narrowbit._optimize.matching import has_own_forward, is_plain_call
+
+if TYPE_CHECKING:
+    from narrowbit._optimize.llama.step import Step
+
+_RECORDED = ("output_hidden_states", "output_attentions")
+_MATCHING = threading.RLock()  # a changed layer's weights are merged again, by one thread
+
+
+class StackForward:
+    """Stands in `model.forward`. A copy has the same `cache_dtype`, and no graph."""
+
+    __slots__ = ("_model", "cache_dtype", "idle_steps")
+
+    def __init__(self, model: nn.Module, cache_dtype: torch.dtype | None) -> None:
+        self._model: Callable[[], Any] = weakref.ref(model)  # so that `del` frees the weights
+        self.cache_dtype = cache_dtype
+        self.idle_steps: list[Step] = []
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        model = self._model()
+        is_recorded = any(options.get(name, getattr(model.config, name)) for name in _RECORDED)
+        if not is_plain_call() or is_recorded or torch.is_grad_enabled():
+            return type(model).forward(model, *arguments, **options)
+        return self.run(self.layers(), None, *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StackForward, (self._model(), self.cache_dtype)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        model = self._model()
+        return inspect.signature(type(model).forward.__get__(model))
+
+    def layers(self) -> list[Any]:
+        """Each layer's `FusedLayer`, or the layer itself where that has to be called."""
+        model = self._model()
+        used = list(model.layers)[: model.config.num_hidden_layers]
+        with _MATCHING:
+            return [_fused(layer) or layer for layer in used]
+
+    def run(self, layers: list[Any], store: Any, /, *arguments: Any, **options: Any) -> Any:
+        """With a `store` for their keys and values, all of `layers` have to be fused."""
+        model = self._model()
+        stand_in = object.__new__(type(model))
+        vars(stand_in).update(
+            vars(model),
+            layers=[functools.partial(_run_layer, layer, store) for layer in layers],
+            norm=self.final_norm,
+        )
+        return type(model).forward(stand_in, *arguments, **options)
+
+    def final_norm(self, hidden: Residual | Tensor) -> Tensor:
+        norm = self._model().norm
+        if isinstance(hidden, Tensor):
+            return cast(Tensor, norm(hidden))
+        is_plain = is_known(norm, "RMSNorm") and not (has_hooks(norm) or has_own_forward(norm))
+        if not (is_plain and _is_beside(hidden.stream, norm.weight)):
+            return cast(Tensor, norm(hidden.total()))
+        return cast(Tensor, normalize(norm, hidden, None)[1][0])
+
+
+def stack_forward(model: object) -> StackForward | None:
+    forward = getattr(model, "__dict__", {}).get("forward")
+    return forward if isinstance(forward, StackForward) else None
+
+
+def _fused(layer: nn.Module) -> FusedLayer | None:
+    forward = fused_forward(layer)
+    if forward is None or vars(layer).get("forward") is not forward or has_hooks(layer):
+        return None
+    return cast(FusedLayer | None, forward.form())
+
+
+def _run_layer(layer: Any, store: Any, hidden: Residual | Tensor, **options: Any) -> Any:
+    if not isinstance(layer, FusedLayer):
+        return layer(hidden.total() if isinstance(hidden, Residual) else hidden, **options)
+    if isinstance(hidden, Tensor):
+        hidden = Residual(hidden.contiguous())
+    if not _is_beside(hidden.stream, layer):
+        raise ValueError(
+            f"the hidden states are {hidden.stream.dtype} on {hidden.stream.device}, "
+            f"but the layers need {layer.dtype} on {layer.device}"
+        )
+    return layer(hidden, store=store, **options)
+
+
+def _is_beside(tensor: Tensor, other: Tensor | FusedLayer) -> bool:
+    return tensor.dtype == other.dtype and tensor.device == other.device
