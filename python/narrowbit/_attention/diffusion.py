@@ -37,7 +37,7 @@ def _attention(
     return out
 
 
-class _Redirection(TorchFunctionMode):
+class Redirection(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -88,7 +88,7 @@ def _redirecting(base: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(stock)
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
-        with _Redirection():
+        with Redirection():
             return stock(self, *arguments, **options)
 
     def reduce(self: nn.Module, protocol: int) -> Any:

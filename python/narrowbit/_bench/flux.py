@@ -1,13 +1,14 @@
-"""One step of FLUX.1-dev's transformer alone, in eager mode and with random weights."""
+"""One step of FLUX.1-dev's transformer alone, with random weights."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
+from narrowbit._api import optimize
 from narrowbit._attention.diffusion import switch
 from narrowbit._bench.linear import relative_error
 from narrowbit._bench.table import Cell, Table
@@ -33,62 +34,111 @@ SMALL = Size(
 
 
 def tables(
-    device: torch.device, dtypes: Sequence[torch.dtype], size: Size, schemes: Sequence[Scheme]
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+    size: Size,
+    schemes: Sequence[Scheme],
+    compiled: Literal["yes", "no", "only"] = "yes",
 ) -> Iterator[Table]:
     for dtype in dtypes:
-        title = f"{size.name}, one step at {size.pixels} x {size.pixels}, with random weights"
-        yield Table(title, list(_rows(device, dtype, size, schemes)))
-
-
-def _rows(
-    device: torch.device, dtype: torch.dtype, size: Size, schemes: Sequence[Scheme]
-) -> Iterator[dict[str, Cell]]:
-    model: Any = _transformer(size, dtype, device)
-    inputs = _inputs(model, size, dtype, device)
-    baseline = _measure(model, inputs, device)
-    yield _row(dtype_name(dtype), 0.0, baseline, baseline)
-    for scheme in schemes:
-        model = model or _transformer(size, dtype, device)
-        report = quantize_with_report(model, scheme)
-        share = report.quantized_weights / report.total_weights
-        yield _row(scheme.name, share, _measure(model, inputs, device), baseline)
-        switch(model)
-        name = f"{scheme.name}, int8 attention"
-        yield _row(name, share, _measure(model, inputs, device), baseline)
-        model = None
+        work = _Workload(size, dtype, device)
+        with torch.no_grad():
+            steps = _baselines(work, compiled != "no")
+            eager, fastest = steps[0], min(steps, key=lambda step: step.milliseconds)
+            for scheme in schemes if compiled != "only" else ():
+                steps += _quantized(work, scheme, attention=False)
+                steps += _quantized(work, scheme, attention=True)
+        title = (
+            f"{size.name}, one step at {size.pixels} x {size.pixels}, with random weights: "
+            f"speed against {fastest.name}"
+        )
+        yield Table(title, [_row(step, eager, fastest) for step in steps])
 
 
 @dataclass(frozen=True)
 class _Step:
+    name: str
     milliseconds: float
+    extra_seconds: float | None  # from the start of preparing to the first result, less a warm call
     weight_bytes: int
     peak_bytes: int | None
     output: Tensor
+    share: float = 0.0  # of the weights that are quantized
+    unoptimized: "_Step | None" = None
 
 
-def _measure(model: nn.Module, inputs: dict[str, Tensor], device: torch.device) -> _Step:
-    gc.collect()
-    with torch.no_grad():
-        microseconds = time_eagerly(lambda _: model(**inputs), 1, device)
-        meter = Meter([model], device)
+@dataclass(frozen=True)
+class _Workload:
+    size: Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def model(self) -> Any:
+        gc.collect()  # the last one
+        return _transformer(self.size, self.dtype, self.device)
+
+    def measure(
+        self, name: str, model: nn.Module, prepare: Callable[[Any], object] | None = None
+    ) -> _Step:
+        """The peak covers `prepare`, and the first call as well as a warm one."""
+        inputs = _inputs(model, self.size, self.dtype, self.device)
+        gc.collect()
+        meter = Meter([model], self.device)
+        with meter.measuring():
+            if prepare is not None:
+                prepare(model)
+            model(**inputs)
+        first_seconds = meter.seconds
+        milliseconds = time_eagerly(lambda _: model(**inputs), 1, self.device) / 1e3
         with meter.measuring():
             output = model(**inputs).sample
-    cost = meter.cost()
-    return _Step(microseconds / 1e3, cost.weight_bytes or 0, cost.peak_bytes, output)
+        extra = None if prepare is None else first_seconds - milliseconds / 1e3
+        cost = meter.cost()
+        return _Step(name, milliseconds, extra, cost.weight_bytes or 0, cost.peak_bytes, output)
 
 
-def _row(name: str, share: float, step: _Step, baseline: _Step) -> dict[str, Cell]:
+def _baselines(work: _Workload, with_compiled: bool) -> list[_Step]:
+    model, name = work.model(), dtype_name(work.dtype)
+    steps = [work.measure(name, model)]
+    if with_compiled:
+        steps.append(work.measure(f"{name}, compiled blocks", model, _compile_blocks))
+        torch.compiler.reset()
+    return steps
+
+
+def _compile_blocks(model: Any) -> None:
+    model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+
+
+def _quantized(work: _Workload, scheme: Scheme, attention: bool) -> list[_Step]:
+    model, name = work.model(), scheme.name
+    report = quantize_with_report(model, scheme)
+    share = report.quantized_weights / report.total_weights
+    if attention:
+        switch(model)
+        name += ", int8 attention"
+    plain = replace(work.measure(name, model), share=share)
+    fused = work.measure(f"{name}, optimized", model, optimize)
+    return [plain, replace(fused, share=share, unoptimized=plain)]
+
+
+def _row(step: _Step, eager: _Step, fastest: _Step) -> dict[str, Cell]:
     row: dict[str, Cell] = {
-        "model": name,
-        "% quantized": 100 * share,
+        "model": step.name,
+        "% quantized": 100 * step.share,
         "ms": step.milliseconds,
-        "x faster": baseline.milliseconds / step.milliseconds,
+        "x faster": fastest.milliseconds / step.milliseconds,
+        "first call, extra s": "-" if step.extra_seconds is None else step.extra_seconds,
         "weights GiB": step.weight_bytes / 2**30,
     }
-    if step.peak_bytes and baseline.peak_bytes:
-        saving = 1 - step.peak_bytes / baseline.peak_bytes
+    if step.peak_bytes and eager.peak_bytes:
+        saving = 1 - step.peak_bytes / eager.peak_bytes
         row |= {"peak GiB": step.peak_bytes / 2**30, "% less peak": 100 * saving}
-    return row | {"relative error": relative_error(step.output, baseline.output)}
+    plain = step.unoptimized
+    return row | {
+        "relative error": relative_error(step.output, eager.output),
+        "against unoptimized": relative_error(step.output, plain.output) if plain else "-",
+    }
 
 
 def _transformer(size: Size, dtype: torch.dtype, device: torch.device) -> nn.Module:

@@ -71,9 +71,10 @@ class FusedForward:
         block = self._block()
         return inspect.signature(type(block).forward.__get__(block))
 
-    @property
     def problem(self) -> str | None:
         """Why the block runs unfused in its present state."""
+        if self._problem is not None:
+            self.release()  # the cause may have been one of the block's own hooks
         self.form()
         return self._problem
 
@@ -126,7 +127,7 @@ def fuse(block: nn.Module, kind: type[FusedBlock]) -> None:
     if forward is None:
         require(not has_own_forward(block), "it has a hook or its own forward")
         forward = FusedForward(block, kind)
-    if (problem := forward.problem) is not None:
+    if (problem := forward.problem()) is not None:
         raise MismatchError(problem)
     vars(block)[_ATTRIBUTE] = forward
     if not has_own_forward(block):  # or it is ours already, perhaps inside a hook

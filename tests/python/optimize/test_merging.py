@@ -1,0 +1,112 @@
+"""Several linear layers as one product."""
+
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from narrowbit import QuantizedLinear
+from narrowbit._nn.schemes import SCHEMES, eight_bit_scheme, four_bit_scheme
+from narrowbit._optimize.projection import Projection
+from narrowbit._optimize.snapshot import Snapshot
+from tiny_models import relative_error
+
+_WIDTH = 128
+_SIZES = (256, 128, 128)
+_PER_TENSOR = eight_bit_scheme(torch.float8_e4m3fn, "tensor", "token")
+
+
+def make_layers(schemes, sizes=_SIZES, device="cpu", scales=(0.03, 0.03, 0.03)):
+    layers = nn.ModuleList()
+    for scheme, size, scale in zip(schemes, sizes, scales, strict=True):
+        layer = nn.Linear(_WIDTH, size, device=device)
+        if scheme is not None:
+            scale = scale if "static" in str(getattr(scheme, "name", scheme)) else None
+            layer = QuantizedLinear.from_float(layer, scheme, input_scale=scale)
+        layers.append(layer)
+    return layers.requires_grad_(False)
+
+
+def products(projection, layers):
+    """How many it runs, once its outputs are known to be the layers'."""
+    input = torch.randn(2, 5, _WIDTH, device=layers[0].weight.device)
+    outputs = projection.of_floats(input)
+    for layer, output in zip(layers, outputs, strict=True):
+        assert relative_error(output, layer(input)) < 1e-4
+    return len({output.untyped_storage().data_ptr() for output in outputs})
+
+
+def saved(layers):
+    file = io.BytesIO()
+    torch.save(layers.state_dict(), file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("scheme", [None, *SCHEMES, four_bit_scheme("nf4", 64)], ids=str)
+def test_one_product_and_the_same_state(scheme, device):
+    layers = make_layers([scheme] * 3, device=device)
+    before, parameters = saved(layers), list(layers.parameters())
+    projection = Projection(*layers)
+    assert products(projection, layers) == (3 if scheme in ("nf4", "fp4") else 1)
+    assert projection.quantize == (SCHEMES[scheme].dtype if scheme in ("int8", "fp8") else None)
+    assert saved(layers) == before
+    assert all(old is new for old, new in zip(parameters, layers.parameters(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("schemes", "options", "count", "shares_codes"),
+    [
+        (["int8", "int8", "int8-weight"], {}, 2, False),
+        (["int8", None, "fp8"], {}, 3, False),
+        ([_PER_TENSOR] * 3, {}, 3, True),
+        (["fp8"] * 3, {"sizes": (128, 128, 12)}, 2, True),
+        (["fp8-block"] * 3, {"sizes": (104, 104, 128)}, 3, False),
+        (["int8-static"] * 3, {"scales": (0.03, 0.03, 0.05)}, 2, False),
+    ],
+)
+def test_layers_that_run_apart(schemes, options, count, shares_codes):
+    layers = make_layers(schemes, **options)
+    projection = Projection(*layers)
+    assert products(projection, layers) == count
+    assert (projection.quantize is not None) == shares_codes
+
+
+def test_a_layer_that_is_given_twice():
+    layers = make_layers([None] * 3)
+    layers[2] = layers[1]
+    assert products(Projection(*layers), layers) == 3
+
+
+def test_there_is_one_copy_for_as_long_as_the_layers_use_it(device):
+    layers = make_layers(["fp8"] * 3, device=device)
+    old = weakref.ref(layers[0].weight.untyped_storage())
+    projection, snapshot = Projection(*layers), Snapshot(layers)
+    assert old() is None
+    assert layers[1].weight.data_ptr() == layers[0].weight.data_ptr() + 256 * _WIDTH
+    assert products(Projection(*layers), layers) == 1
+    layers.load_state_dict(make_layers(["fp8"] * 3).state_dict())
+    assert snapshot.is_current()
+    assert products(projection, layers) == 1
+
+    merged = projection._products[0]._whole
+    layers.load_state_dict(make_layers(["fp8"] * 3, device=device).state_dict(), assign=True)
+    assert merged() is None
+    assert not snapshot.is_current()
+    assert products(projection, layers) == 3
+
+
+def test_static_scales_that_come_to_differ():
+    layers = make_layers(["fp8-static"] * 3)
+    projection, snapshot = Projection(*layers), Snapshot(layers)
+    layers.load_state_dict(make_layers(["fp8-static"] * 3, scales=(0.1, 0.03, 0.03)).state_dict())
+    assert not snapshot.is_current()
+    assert products(projection, layers) == 3
+    assert products(Projection(*layers), layers) == 2
+
+
+def test_layers_that_were_made_in_inference_mode():
+    with torch.inference_mode():
+        layers = make_layers(["int8"] * 3)
+    assert products(Projection(*layers), layers) == 1
