@@ -27,7 +27,7 @@ def read_clip(path: Path) -> NDArray[Any]:
             with av.open(file, format=CONTAINERS[path.suffix.lower()]) as container:
                 decoded = container.decode(video=0) if container.streams.video else ()
                 frames = [np.rot90(_pixels(one), round(one.rotation / 90)) for one in decoded]
-        except av.FFmpegError as error:
+        except (av.FFmpegError, OSError) as error:
             raise ValueError(f"{path} is not a readable clip: {error.strerror}") from error
     if not frames:
         raise ValueError(f"{path} holds no video frames")

@@ -1,7 +1,5 @@
 """Pictures and clips in memory, and how arrays of any layout and range become them."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -66,21 +64,6 @@ def as_rgb(frames: Frames) -> Frames:
         if not (alpha == white_of(alpha)).all():
             frames = 1 - as_floats(alpha) * (1 - as_floats(frames))
     return frames if frames.shape[-1] == 3 else frames.repeat(3, axis=-1)
-
-
-def checked_range(value_range: Sequence[float] | None) -> ValueRange | None:
-    if value_range is None:
-        return None
-    try:
-        low, high = map(float, value_range)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(
-            f"the value range is {value_range!r}, but needs to be the values of black and of "
-            "white, such as (0, 1) or (-1, 1)"
-        )
-    return low, high
 
 
 def from_range(array: NDArray[Any], value_range: ValueRange | None, name: str) -> Frames:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,22 +57,17 @@ def _brief(value: object) -> str:
     return f"tensor{list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
 
 
-def checked_list(values: Any, kind: type, name: str) -> list[Any] | None:
-    if values is None:
-        return None
-    is_many = isinstance(values, Iterable) and not isinstance(values, str)
-    items = list(values) if is_many else [values]
-    if not items or any(type(item) is not kind for item in items):
-        raise ValueError(f"{name} is {values!r}, but needs to be one {kind.__name__} or more")
-    if len(set(items)) < len(items):  # repeats would narrow the interval for nothing
-        raise ValueError(f"{name} holds {max(items, key=items.count)!r} more than once")
-    return items
-
-
 def plan_jobs(
     pipeline: Any, prompts: list[str] | None, seeds: list[int] | None, settings: RenderSettings
 ) -> Jobs:
     """By default there are four samples, which is the least that gives a useful interval."""
+    for name, items in (("prompts", prompts), ("seeds", seeds)):
+        if items == []:
+            raise ValueError(f"there are no {name}")
+        if items and len(set(items)) < len(items):  # repeats would narrow the interval for nothing
+            raise ValueError(
+                f"the {name} hold {Counter(items).most_common(1)[0][0]!r} twice or more"
+            )
     keyword, count = prompt_keyword(pipeline, settings), len(DEFAULT_PROMPTS)
     defaults = {"prompt": DEFAULT_PROMPTS, "class_labels": map(str, range(count)), None: [""]}
     steps = settings.steps or settings.options.get("num_inference_steps")

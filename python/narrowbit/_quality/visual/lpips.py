@@ -25,8 +25,6 @@ class Lpips:
     def __init__(
         self, backbone: str, weights: str | os.PathLike[str] | None, full_resolution: bool
     ) -> None:
-        if backbone not in BACKBONES:
-            raise ValueError(f"the backbone is {backbone!r}, but needs to be 'alex' or 'vgg'")
         self.device = torch.device("cpu")
         self._backbone, self._is_resizing = backbone, not full_resolution
         features, source = backbone_features(backbone, weights)

@@ -1,9 +1,7 @@
 """The gate on pictures and clips that exist already."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from narrowbit._calibration import Progress
 from narrowbit._checkpoint.models import choose_device
@@ -13,7 +11,6 @@ from narrowbit._quality.visual.frames import (
     ValueRange,
     as_clip,
     as_rgb,
-    checked_range,
     from_range,
     is_clip,
     white_of,
@@ -21,41 +18,39 @@ from narrowbit._quality.visual.frames import (
 from narrowbit._quality.visual.lpips import Lpips
 from narrowbit._quality.visual.media import Pixels, read_pixels
 from narrowbit._quality.visual.pairing import name_of, pairs_of
-from narrowbit._quality.visual.scoreboard import Scoreboard, check_request, check_shapes
+from narrowbit._quality.visual.scoreboard import Scoreboard, check_shapes
 
 
 def gate_media(
     reference: Any,
     candidate: Any,
     *,
-    value_range: Sequence[float] | None = None,
+    value_range: ValueRange | None = None,
     limit: float | None = None,
     backbone: str = "alex",
     backbone_weights: str | None = None,
     full_resolution: bool = False,
     task: str | None = None,
-    device: str | torch.device | None = None,
+    device: str | None = None,
     progress: Progress | None = None,
 ) -> Case:
     """Compares two pictures, two clips, or two folders of either, a pair at a time.
 
     Several frames are a clip, unless `task` is "image", which makes them a batch of pictures.
     """
-    check_request(task, limit)
-    stated = checked_range(value_range)
     pairs = pairs_of(reference, candidate)
     board = None
     for done, (name, sources) in enumerate(pairs.items(), 1):
-        for part, *frames in _parts(name, *_read_pair(sources, stated, task), task):
+        for part, *frames in _parts(name, *_read_pair(sources, value_range, task), task):
             if board is None:  # only now, so that bad input does not wait for a download
                 lpips = Lpips(backbone, backbone_weights, full_resolution)
-                board = Scoreboard(lpips.to(choose_device(device and str(device))), limit)
+                board = Scoreboard(lpips.to(choose_device(device)), limit)
             board.add(part, None, *frames)
         if progress is not None:
             progress("Scoring", done, len(pairs))
     assert board is not None
     names = name_of(reference, "reference"), name_of(candidate, "candidate")
-    return board.case(*names, {"value_range": "{:g} to {:g}".format(*stated)} if stated else {})
+    return board.case(*names, {"value_range": str(value_range)} if value_range else {})
 
 
 def _read_pair(

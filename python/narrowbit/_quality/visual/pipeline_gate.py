@@ -1,14 +1,11 @@
 """The gate on two diffusion pipelines, of which one is in memory at a time."""
 
 import dataclasses
-import gc
 import tempfile
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from narrowbit._calibration import Progress
@@ -16,13 +13,14 @@ from narrowbit._diffusion import is_pipeline
 from narrowbit._quality.results import Case, Setting
 from narrowbit._quality.visual import pipelines
 from narrowbit._quality.visual.frames import Frames, is_clip, size_of
-from narrowbit._quality.visual.jobs import Jobs, Runner, checked_list, plan_jobs
+from narrowbit._quality.visual.jobs import Jobs, Runner, plan_jobs
 from narrowbit._quality.visual.layer_watch import LayerWatch
 from narrowbit._quality.visual.lpips import Lpips
 from narrowbit._quality.visual.other_attention import OtherAttention
 from narrowbit._quality.visual.quantization import plan_quantization
 from narrowbit._quality.visual.rendering import RenderSettings, makes_clips
-from narrowbit._quality.visual.scoreboard import Scoreboard, check_request, check_shapes
+from narrowbit._quality.visual.scoreboard import Scoreboard, check_shapes
+from narrowbit._quality.visual.shelf import Shelf
 
 
 def gate_pipelines(
@@ -30,13 +28,13 @@ def gate_pipelines(
     candidate: Any = None,
     *,
     scheme: str | None = None,
-    skip: Iterable[str] | None = None,
-    include: Iterable[str] | None = None,
+    skip: list[str] | None = None,
+    include: list[str] | None = None,
     attention: str | None = None,
     calibration: str | Iterable[str] | None = None,
-    prompts: str | Iterable[str] | None = None,
-    seeds: int | Iterable[int] | None = None,
-    size: Sequence[int] | None = None,
+    prompts: list[str] | None = None,
+    seeds: list[int] | None = None,
+    size: tuple[int, int] | None = None,
     steps: int | None = None,
     frames: int | None = None,
     options: Mapping[str, Any] | None = None,
@@ -46,8 +44,8 @@ def gate_pipelines(
     backbone_weights: str | None = None,
     full_resolution: bool = False,
     task: str | None = None,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    device: str | None = None,
+    dtype: torch.dtype | None = None,
     offload: bool = False,
     progress: Progress | None = None,
 ) -> Case:
@@ -57,20 +55,12 @@ def gate_pipelines(
     the reference quantized to `scheme`.
     """
     progress = progress or (lambda stage, done, total: None)
-    check_request(task, limit)
-    quantization = plan_quantization(
-        candidate is not None,
-        scheme,
-        skip=skip,
-        include=include,
-        attention=attention,
-        calibration=calibration,
-    )
-    prompts, seeds = checked_list(prompts, str, "prompts"), checked_list(seeds, int, "seeds")
-    settings = RenderSettings(*_checked_size(size), steps, frames, dict(options or {}))
+    quantization = None
+    if scheme is not None:
+        quantization = plan_quantization(scheme, skip, include, attention, calibration)
+    width, height = size or (None, None)
+    settings = RenderSettings(width, height, steps, frames, dict(options or {}))
     sources = [reference] if candidate is None else [reference, candidate]
-    for source, role in zip(sources, ("reference", "candidate"), strict=False):
-        pipelines.check_source(source, role)
     placement = pipelines.choose_placement(sources, device, dtype, offload)
     lpips = Lpips(backbone, backbone_weights, full_resolution)
 
@@ -80,9 +70,8 @@ def gate_pipelines(
     jobs = plan_jobs(pipeline, prompts, seeds, settings)
     twin = pipelines.twin_of(reference) if candidate is None and is_pipeline(reference) else None
     watch = LayerWatch()
-    # On disk, as one long clip is a gigabyte, and would also count towards the next model's peak.
     with tempfile.TemporaryDirectory(prefix="narrowbit-") as folder:
-        shelf = _Shelf(Path(folder))
+        shelf = Shelf(Path(folder))
         runner = Runner(pipeline, jobs, "Rendering the reference", progress)
         for output in runner.outputs(around_first=watch.recording(pipeline, jobs.steps)):
             lpips.check_size(output, "the output")
@@ -97,7 +86,7 @@ def gate_pipelines(
             quantization.apply(pipeline, jobs, progress)
         else:
             del pipeline
-            _release(placement, is_loaded_here=not is_pipeline(reference))
+            placement.release()
             progress("Loading the candidate", 0, 0)
             pipeline = placement.open(candidate)
         runner = Runner(pipeline, jobs, "Rendering the candidate", progress)
@@ -107,7 +96,7 @@ def gate_pipelines(
         described = quantization.described() if quantization else {}
         described["quantized"] = pipelines.quantized_share(pipeline)
         del runner, pipeline, twin
-        _release(placement, is_loaded_here=not is_pipeline(candidate))
+        placement.release()
 
         board = _scored(Scoreboard(lpips.to(placement.device), limit), jobs, shelf, progress)
     name = pipelines.name_of(reference)
@@ -124,39 +113,13 @@ def gate_pipelines(
     )
 
 
-class _Shelf:
-    """Each run's outputs, in the order of the jobs."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._counts: Counter[str] = Counter()
-
-    def put(self, run: str, frames: Frames) -> None:
-        np.save(self._folder / f"{run}-{self._counts[run]}.npy", frames)
-        self._counts[run] += 1
-
-    def get(self, run: str, index: int) -> Frames:
-        return np.asarray(np.load(self._folder / f"{run}-{index}.npy"))
-
-    def __contains__(self, run: str) -> bool:
-        return run in self._counts
-
-
-def _checked_size(size: Sequence[int] | None) -> tuple[int | None, int | None]:
-    if size is None:
-        return None, None
-    if not isinstance(size, list | tuple) or len(size) != 2:
-        raise ValueError(f"the size is {size!r}, but needs to be (width, height)")
-    return size[0], size[1]
-
-
 def _check_task(pipeline: Any, task: str | None) -> None:
     own = "video" if makes_clips(pipeline) else "image"
     if task not in (None, own):
         raise ValueError(f"the task is {task}, but that of {type(pipeline).__name__} is {own}")
 
 
-def _render_noise_floor(runner: Runner, shelf: _Shelf) -> None:
+def _render_noise_floor(runner: Runner, shelf: Shelf) -> None:
     with OtherAttention() as attention:
         for output in runner.outputs():
             if not attention.has_switched:
@@ -167,14 +130,7 @@ def _render_noise_floor(runner: Runner, shelf: _Shelf) -> None:
             shelf.put("repeat", output)
 
 
-def _release(placement: pipelines.Placement, is_loaded_here: bool) -> None:
-    if is_loaded_here:
-        gc.collect()  # hooks tie a pipeline in cycles
-        if placement.device.type == "cuda":
-            torch.cuda.empty_cache()
-
-
-def _scored(board: Scoreboard, jobs: Jobs, shelf: _Shelf, progress: Progress) -> Scoreboard:
+def _scored(board: Scoreboard, jobs: Jobs, shelf: Shelf, progress: Progress) -> Scoreboard:
     for index, (prompt, seed) in enumerate(jobs):
         pair = shelf.get("reference", index), shelf.get("candidate", index)
         check_shapes(*pair, "the reference's output", "the candidate's")

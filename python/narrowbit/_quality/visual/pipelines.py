@@ -2,22 +2,24 @@
 
 import copy
 import functools
+import gc
 import itertools
 import os
+import weakref
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from narrowbit._api import load
 from narrowbit._checkpoint.models import choose_device
-from narrowbit._diffusion import denoisers, is_pipeline, is_pipeline_source
+from narrowbit._diffusion import denoisers, is_pipeline
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import weights_of
 from narrowbit._nn import QuantizedLinear
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,13 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     offload: bool
+    _loaded: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
 
     def open(self, source: Any) -> Any:
         if is_pipeline(source):
             return source
         pipeline = load(source, dtype=self.dtype)
+        self._loaded.update(models_of(pipeline).values())
         try:
             if self.offload:
                 pipeline.enable_model_cpu_offload(device=self.device)
@@ -41,6 +45,11 @@ class Placement:
             raise ValueError(f"{source} does not fit on {self.device}; try --offload") from None
         return pipeline
 
+    def release(self) -> None:
+        """Frees what was loaded and has been dropped since, if hooks have tied it in cycles."""
+        if self._loaded:
+            gc.collect()
+
 
 def name_of(source: Any) -> str:
     if is_pipeline(source):
@@ -48,27 +57,11 @@ def name_of(source: Any) -> str:
     return str(os.fspath(source))
 
 
-def check_source(source: object, role: str) -> None:
-    if is_pipeline(source) or is_pipeline_source(source):
-        return
-    shown = source if isinstance(source, str | os.PathLike) else f"(a {type(source).__name__})"
-    raise ValueError(
-        f"the {role} {shown} is not a diffusers pipeline, nor a folder or an available hub id "
-        "with a model_index.json"
-    )
-
-
 def choose_placement(
-    sources: list[Any],
-    device: str | torch.device | None,
-    dtype: str | torch.dtype | None,
-    offload: bool,
+    sources: list[Any], device: str | None, dtype: torch.dtype | None, offload: bool
 ) -> Placement:
     """A pipeline object is never moved or cast, so a source follows it."""
-    chosen = choose_device(None if device is None else str(device))
-    named = _DTYPES.get(str(dtype or "bfloat16").removeprefix("torch."))
-    if named is None:
-        raise ValueError(f"the dtype is {dtype!r}, but needs to be one of {', '.join(_DTYPES)}")
+    chosen, named = choose_device(device), dtype or torch.bfloat16
     objects = list(filter(is_pipeline, sources))
     for pipeline in objects:
         own_device, own_dtype = pipeline._execution_device, _dtype_of(pipeline)
@@ -94,7 +87,7 @@ def _dtype_of(pipeline: Any) -> torch.dtype:
         if not isinstance(module, QuantizedLinear):
             for tensor in module.parameters(recurse=False):
                 sizes[tensor.dtype] += tensor.numel()
-    return max(_DTYPES.values(), key=sizes.__getitem__)
+    return max(_DTYPES, key=sizes.__getitem__)
 
 
 def _check_same_noise(first: torch.dtype, second: torch.dtype) -> None:

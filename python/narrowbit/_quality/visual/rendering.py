@@ -32,12 +32,6 @@ class RenderSettings:
     frames: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        for name in _CALL_NAMES:
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise ValueError(f"{name} is {value!r}, but needs to be a whole number above 0")
-
 
 def call_parameters(pipeline: Any) -> Mapping[str, inspect.Parameter]:
     """The keywords that a pipeline, or its class, names. Some swallow any other in silence."""
@@ -61,8 +55,8 @@ def call_arguments(
     pipeline: Any, prompt: str, seed: int, settings: RenderSettings
 ) -> dict[str, Any]:
     kind, parameters = type(pipeline).__name__, call_parameters(pipeline)
-    if type(seed) is not int or not 0 <= seed < 2**64:
-        raise ValueError(f"a seed is {seed!r}, but needs to be a whole number from 0 to 2^64 - 1")
+    if not 0 <= seed < 2**64:
+        raise ValueError(f"the seed is {seed}, but needs to be from 0 to 2^64 - 1")
     # On the CPU, since each kind of device draws other numbers from a seed.
     arguments = {"generator": torch.Generator().manual_seed(seed), "output_type": "np"}
     arguments |= _conditioning(pipeline, prompt, settings)

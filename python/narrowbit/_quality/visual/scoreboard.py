@@ -28,14 +28,6 @@ _THUMBNAIL_SIDE = 512
 _MOST_THUMBNAILS = 32  # those of the worst samples are kept
 
 
-def check_request(task: str | None, limit: float | None) -> None:
-    if task is not None and task not in DEFAULT_LIMITS:
-        raise ValueError(f"the task is {task!r}, but needs to be 'image' or 'video' here")
-    is_number = isinstance(limit, int | float) and not isinstance(limit, bool)
-    if limit is not None and not (is_number and 0 <= limit < math.inf):
-        raise ValueError(f"the limit is {limit!r}, but needs to be a finite number of 0 or more")
-
-
 def check_shapes(first: Frames, second: Frames, first_name: str, second_name: str) -> None:
     if is_clip(first) != is_clip(second):
         clip, picture = (first_name, second_name) if is_clip(first) else (second_name, first_name)
