@@ -1,4 +1,4 @@
-# make demo    quantize a small chat model and generate from it, beside the float model
+# make demo    quantize a small chat model, generate from it beside the float model, and gate it
 # make test    C++ tests, the C++ example against the installed package, Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   build a wheel into dist/
@@ -15,6 +15,8 @@ NARROWBIT_CUDA ?= AUTO
 PYTEST_FLAGS ?=
 PEER_CHECK ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The reference writes the text to score, and a CPU takes minutes over windows of 512 tokens.
+DEMO_GATE_FLAGS := --window 128 --max-tokens 2048
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -35,6 +37,7 @@ CPP_FOLDERS := $(wildcard benchmarks bindings examples include src tests)
 demo: install
 	"$(BIN)/narrowbit" quantize "$(DEMO_MODEL)" --scheme int8 --output build/demo-int8 --force
 	"$(BIN)/python" scripts/compare_with_float.py "$(DEMO_MODEL)" build/demo-int8
+	"$(BIN)/narrowbit" gate "$(DEMO_MODEL)" build/demo-int8 $(DEMO_GATE_FLAGS)
 
 $(VENV)/build-tools.stamp: pyproject.toml scripts/requirements.py
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

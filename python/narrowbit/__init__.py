@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, register, unregister
     from narrowbit._nn import QuantizedLinear
     from narrowbit._quality.gate import gate
+    from narrowbit._quality.reports import Report
 
 __all__ = [
     "NarrowbitConfig",
     "QuantizedLinear",
     "QuarkConfig",
+    "Report",
     "attention",
     "compat",
     "gate",
@@ -31,6 +33,7 @@ __all__ = [
 # Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
 _HOMES = {
     "QuantizedLinear": "_nn",
+    "Report": "_quality.reports",
     "attention": "_attention.drop_in",
     "gate": "_quality.gate",
     **dict.fromkeys(("load", "quantize", "save"), "_api"),

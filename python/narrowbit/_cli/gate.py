@@ -36,7 +36,7 @@ def gate(
         ),
     ],
     candidate: Annotated[
-        str | None, typer.Argument(metavar="[CANDIDATE]", help="Another of the same kind.")
+        str | None, typer.Argument(metavar="CANDIDATE", help="Another of the same kind.")
     ] = None,
     scheme: Annotated[
         str | None, _option("scheme", "S", "Make the candidate as `quantize` would.", _SCHEME)
@@ -102,6 +102,10 @@ def gate(
     full_resolution: Annotated[
         bool, _option("full_resolution", None, "Do not resize images to 256x256.", _VISUAL)
     ] = False,
+    value_range: Annotated[
+        tuple[float, float] | None,
+        _option("value_range", "LOW HIGH", "Black and white in a file of floats.", _VISUAL),
+    ] = None,
     task: Annotated[
         str | None, _option("task", "text|image|video", "What the two must be.", None)
     ] = None,

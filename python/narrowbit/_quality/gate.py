@@ -111,7 +111,7 @@ def _not_run(case: suite.SuiteCase, cause: str) -> Case:
     is_visual = any(
         "language models" not in OPTIONS[key][0] for key in case.options.keys() & OPTIONS
     )
-    task = case.options.get("task") or ("image" if is_visual else "text")
+    task: Any = case.options.get("task") or ("image" if is_visual else "text")
     candidate = case.candidate or f"{case.model} in {case.options['scheme']}"
     return Case(case.id, task, case.model, candidate, error=cause)
 

@@ -81,7 +81,7 @@ def _read_dtype(value: Any) -> torch.dtype | None:
 
 def _read_path(value: Any) -> str | None:
     if isinstance(value, os.PathLike):  # absolute, as it is no hub id and not `self`
-        return os.path.abspath(os.path.expanduser(value))
+        return str(os.path.abspath(os.path.expanduser(value)))
     return value if isinstance(value, str) else None
 
 

@@ -72,7 +72,7 @@ def _tables(content: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:
     """Each case's keys with the defaults, by its id."""
     version = content.get("version", VERSION)
     if type(version) is not int or version != VERSION:
-        raise ValueError(f"`version` is {version!r}, but this narrowbit reads version {VERSION}")
+        raise ValueError(f"`version` is {version!r}, but this narrowbit needs the number {VERSION}")
     _check_keys(content, ("version", "defaults", "case"))
     defaults, cases = content.get("defaults", {}), content.get("case")
     if not isinstance(defaults, dict):

@@ -40,12 +40,22 @@ def test_two_pictures(run, folder, monkeypatch):
     assert "give the whole pipeline" in run("gate", "flux/transformer", "flux").refusal()
 
 
-def test_arrays_need_their_range(folder):
+def test_arrays_need_their_range(run, folder):
     first, second = np.random.default_rng(0).random((2, 64, 64, 3))
     with pytest.raises(ValueError, match="range"):
         narrowbit.gate(first, second, backbone_weights=folder / "backbone")
     report = narrowbit.gate(first, second, backbone_weights=folder / "backbone", value_range=(0, 1))
+    assert isinstance(report, narrowbit.Report)
     assert report["lpips"] > 0
+
+    np.save(folder / "first.npy", 2 * first - 1)
+    np.save(folder / "second.npy", 2 * second - 1)
+    files = folder / "first.npy", folder / "second.npy"
+    arguments = "gate", *files, "--backbone-weights", folder / "backbone", "--json"
+    assert "range" in run(*arguments).refusal()
+    assert "range" in run(*arguments, "--value-range", 0, 1).refusal()
+    found = json.loads(run(*arguments, "--value-range", -1, 1).out)
+    assert found["lpips"] == pytest.approx(report["lpips"], rel=1e-3)
 
 
 def test_a_pipeline_gets_every_option(run, folder, monkeypatch):

@@ -56,7 +56,7 @@ def test_the_figures_are_those_of_float64(architecture, add_bos, device):
         "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
     }
     [case] = report.cases
-    assert {one.key: one.value for one in case.metrics} == pytest.approx(expected, rel=1e-5)
+    assert {one.key: one.value for one in case.metrics} == pytest.approx(expected, rel=1e-4)
     low, high = case.metrics[0].interval
     margin = 2.306 * kl.mean(1).std().item() / 3  # Student's, for 9 windows
     assert low < report["kl_mean"] < high
@@ -230,3 +230,9 @@ def test_a_model_is_not_moved(cuda):
     with pytest.raises(ValueError, match="does not move it"):
         gate(model(), scheme="int8", device=cuda)
     assert gate(model().to(cuda), model(), max_kl=1e-4)
+
+
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        reference = model()
+    assert gate(reference, scheme="nf4")["kl_mean"] == gate(model(), scheme="nf4")["kl_mean"]

@@ -41,7 +41,7 @@ def test_python_the_command_and_suites_have_the_same_options():
     in_command = inspect.signature(command).parameters.keys()
     assert in_python - OPTIONS.keys() == {"reference", "candidate", "select"}
     assert OPTIONS.keys() <= in_python
-    assert OPTIONS.keys() - in_command == {"tokenizer", "value_range"}
+    assert OPTIONS.keys() - in_command == {"tokenizer"}
 
 
 def test_a_case_wins_over_defaults_and_the_caller_over_both(read):

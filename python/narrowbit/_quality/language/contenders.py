@@ -126,7 +126,7 @@ class Quantization:
 def _twin(model: nn.Module) -> nn.Module:
     """A copy that shares the memory of the matrices, which quantizing replaces but never writes."""
     shared = {
-        id(weight): nn.Parameter(weight.detach(), weight.requires_grad)
+        id(weight): nn.Parameter(weight.detach(), requires_grad=False)
         for weight in model.parameters()
         if type(weight) is nn.Parameter and weight.dim() > 1
     }

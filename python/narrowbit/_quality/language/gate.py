@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowbit._calibration import Progress, sampling
 from narrowbit._calibration.text import context_length
+from narrowbit._quality import intervals
 from narrowbit._quality.language import figures, scoring
 from narrowbit._quality.language import text as texts
 from narrowbit._quality.language.contenders import Contender, Quantization, common_device
@@ -63,10 +64,6 @@ def gate_language(
     loaded = [contender.load(place, dtype) for contender in contenders]
     reference = loaded[0]
     settings: dict[str, Setting] = {"device": str(place), "dtype": _dtype_names(loaded)}
-    settings["text"] = text_name
-    if text is None:
-        windows = _sample(reference, tokenizer, count, window, seed, progress)
-        settings["seeds"] = [seed]
     if recipe is None:
         candidate, candidate_name = loaded[1], contenders[1].name
     else:
@@ -74,6 +71,10 @@ def gate_language(
         candidate_name = f"{contenders[0].name} in {scheme}"
         asked = {"scheme": scheme, "calibration": calibrated_on, **choices}
         settings |= {key: value for key, value in asked.items() if value}
+    settings["text"] = text_name
+    if text is None:
+        windows = _sample(reference, tokenizer, count, window, seed, progress)
+        settings["seeds"] = [seed]
 
     with scoring.running(reference), scoring.running(candidate):
         layers = scoring.warm_up(reference, candidate, windows)
@@ -81,6 +82,7 @@ def gate_language(
             reference, candidate, windows, progress
         )
     settings |= {"windows": len(windows), "window": window, "scored_tokens": scores.kl.size}
+    settings["bootstrap_seed"] = intervals.SEED
     if any(map(scoring.is_widened, loaded)):
         settings["16-bit products"] = "widened to fp32"
     return Case(
