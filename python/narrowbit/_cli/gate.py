@@ -1,6 +1,5 @@
 """The arguments and the output of `narrowbit gate`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,7 +126,7 @@ def gate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Compare a quantized model, or its output, with the reference: PASS or FAIL."""
-    arguments = dict(locals(), options=options and dict(map(_pipeline_argument, options)))
+    arguments = dict(locals(), options=options and dict(map(shared.pipeline_argument, options)))
 
     from narrowbit._quality.gate import describe_error, run_gate
     from narrowbit._quality.options import OPTIONS
@@ -159,14 +158,3 @@ def gate(
 
 def _is_same_file(first: Path, second: str | Path) -> bool:
     return first.expanduser().resolve() == Path(second).expanduser().resolve()
-
-
-def _pipeline_argument(assignment: str) -> tuple[str, Any]:
-    """The value is JSON where it reads as such, and otherwise a string."""
-    key, sign, value = assignment.partition("=")
-    if not (key and sign):
-        raise ValueError(f"--option is {assignment!r}, but must be KEY=VALUE")
-    try:
-        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
-        return key, value

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from narrowbit._cli import options
-from narrowbit._cli.gate import _pipeline_argument
 
 _DEFAULT_TOKENS = 128
 
@@ -104,7 +103,7 @@ def generate(
         raise ValueError(f"{model} is a pipeline, so -o FILE must say where its output goes")
     from narrowbit._cli.drawing import draw
 
-    arguments = dict(map(_pipeline_argument, option or ()))
+    arguments = dict(map(options.pipeline_argument, option or ()))
     draw(model, prompt, output, settings, arguments, seed, offload, device)
 
 

@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
@@ -11,3 +12,14 @@ Device = Annotated[
     str | None,
     typer.Option(metavar="D", help="cpu, cuda or cuda:N.", show_default="a GPU if there is one"),
 ]
+
+
+def pipeline_argument(assignment: str) -> tuple[str, Any]:
+    """The value is JSON where it reads as such, and otherwise a string."""
+    key, sign, value = assignment.partition("=")
+    if not (key and sign):
+        raise ValueError(f"--option is {assignment!r}, but must be KEY=VALUE")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return key, value
