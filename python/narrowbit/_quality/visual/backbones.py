@@ -97,4 +97,7 @@ def _read(file: Path) -> Mapping[str, Tensor]:
     except OSError:
         raise
     except Exception as error:  # each format fails in ways of its own
-        raise ValueError(f"{file} is not a safetensors file or a PyTorch state dict") from error
+        raise ValueError(
+            f"{file} is not a safetensors file or a PyTorch state dict that can be read safely; "
+            "one in the format of before PyTorch 1.6 needs to be saved again"
+        ) from error

@@ -41,7 +41,7 @@ def read_deep_picture(path: Path, image_format: str) -> NDArray[Any]:
     av = require("av")
     try:
         decoder = av.CodecContext.create(image_format.lower(), "r")
-        (frame,) = (*decoder.decode(av.Packet(path.read_bytes())), *decoder.decode(None))
+        (frame,) = decoder.decode(av.Packet(path.read_bytes())) + decoder.decode(None)
     except av.FFmpegError as error:
         raise ValueError(f"{path} is not a readable picture: {error.strerror}") from error
     return _pixels(frame)

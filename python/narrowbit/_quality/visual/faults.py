@@ -12,7 +12,7 @@ _PLAINLY_NOT_BLANK = 16 / 255  # so that a fade which ends a frame sooner is no 
 def contrasts(frames: Frames) -> NDArray[np.float64]:
     """Of each frame, in its most varied channel. NaN where the frame holds NaN."""
     spans = [[np.ptp(frame[..., channel]) for channel in range(3)] for frame in as_clip(frames)]
-    return np.array(spans, dtype=np.float64).max(axis=1) / white_of(frames)
+    return np.asarray(np.max(spans, axis=1) / white_of(frames), np.float64)
 
 
 def faults_of(reference: NDArray[np.float64], candidate: NDArray[np.float64]) -> list[str]:

@@ -38,7 +38,7 @@ def as_bytes(frames: Frames) -> NDArray[np.uint8]:
     """NaN becomes black."""
     if frames.dtype == np.uint8:
         return frames
-    return (np.nan_to_num(as_floats(frames)).clip(0, 1) * 255).round().astype(np.uint8)
+    return np.asarray((np.nan_to_num(as_floats(frames)).clip(0, 1) * 255).round(), np.uint8)
 
 
 def channels_last(array: NDArray[Any], name: str) -> NDArray[Any]:

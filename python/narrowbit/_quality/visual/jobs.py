@@ -114,8 +114,11 @@ class Runner:
             return render(self._pipeline, prompt, seed, self._jobs.settings)
         except (AssertionError, LookupError, RuntimeError, TypeError) as error:
             # A size or an option that does not suit the model trips it up in any of these ways.
+            kind = type(self._pipeline).__name__
+            # Older pipelines hand their output to NumPy uncast.
+            advice = "; try --dtype fp32" if "BFloat16" in str(error) else ""
             raise ValueError(
-                f"{type(self._pipeline).__name__} failed on {prompt!r} with seed {seed}: {error!r}"
+                f"{kind} failed on {prompt!r} with seed {seed}: {error!r}{advice}"
             ) from error
 
 

@@ -30,7 +30,7 @@ class Lpips:
         features, source = backbone_features(backbone, weights)
         self._network = _network(backbone, features, source)
         digest = hashlib.sha256()
-        for tensor in self._network.net.parameters():
+        for tensor in self._network.get_submodule("net").parameters():
             digest.update(tensor.numpy().tobytes())
         self._weights = f"{source} (SHA-256 {digest.hexdigest()[:12]})"
 
@@ -94,7 +94,8 @@ def _network(backbone: str, features: dict[str, Tensor], source: str) -> nn.Modu
         network: nn.Module = package._LPIPS(pretrained=False, net=backbone, pnet_rand=True)
     network.scaling_layer = package.ScalingLayer()
     heads_file = Path(package.__file__).with_name("lpips_models") / f"{backbone}.pth"
-    state = torch.load(heads_file, map_location="cpu", weights_only=True)
+    # Newer PyTorch reads its old format only unrestricted. It is as trusted as the package's code.
+    state = torch.load(heads_file, map_location="cpu", weights_only=False)
 
     for name, wanted in network.get_submodule("net").state_dict().items():
         key = name.partition(".")[2]  # it shares out `features` between slices

@@ -103,10 +103,7 @@ def gate_pipelines(
     case = board.case(
         name,
         f"{name} in {scheme}" if candidate is None else pipelines.name_of(candidate),
-        {"dtype": str(placement.dtype).removeprefix("torch."), "offload": offload}
-        | described
-        | _shape_of(output)
-        | jobs.described(),
+        placement.described() | described | _shape_of(output) | jobs.described(),
     )
     return dataclasses.replace(
         case, reference_cost=reference_cost, candidate_cost=candidate_cost, layers=layers

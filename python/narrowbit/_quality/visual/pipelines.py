@@ -18,6 +18,7 @@ from narrowbit._diffusion import denoisers, is_pipeline
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import weights_of
 from narrowbit._nn import QuantizedLinear
+from narrowbit._quality.results import Setting
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -44,6 +45,10 @@ class Placement:
         except torch.OutOfMemoryError:
             raise ValueError(f"{source} does not fit on {self.device}; try --offload") from None
         return pipeline
+
+    def described(self) -> dict[str, Setting]:
+        described: dict[str, Setting] = {"dtype": str(self.dtype).removeprefix("torch.")}
+        return described | {"offload": True} if self.offload else described
 
     def release(self) -> None:
         """Frees what was loaded and has been dropped since, if hooks have tied it in cycles."""
@@ -91,11 +96,11 @@ def _dtype_of(pipeline: Any) -> torch.dtype:
 
 
 def _check_same_noise(first: torch.dtype, second: torch.dtype) -> None:
-    draws = (
+    one, other = (
         torch.randn(64, generator=torch.Generator().manual_seed(0), dtype=dtype).float()
         for dtype in (first, second)
     )
-    if not torch.allclose(*draws, atol=0.1):
+    if not torch.allclose(one, other, atol=0.1):
         raise ValueError(
             f"the reference is {first} and the candidate {second}, for which PyTorch draws "
             "different noise from one seed; give both the same dtype"

@@ -77,10 +77,10 @@ class Scoreboard:
         for fault in faults_of(*spans):
             self._faults.setdefault(fault, []).append(_label(name, seed))
 
-        distances = self._distances(reference, candidate, np.isfinite(spans).all(axis=0))
+        distances = self._distances(reference, candidate, np.isfinite(spans[0] + spans[1]))
         scores = {"lpips": float(distances.mean())}
         if repeat is not None:
-            are_finite = np.isfinite([spans[0], contrasts(repeat)]).all(axis=0)
+            are_finite = np.isfinite(spans[0] + contrasts(repeat))
             scores["noise_floor"] = float(self._distances(reference, repeat, are_finite).mean())
         scores |= pixel_scores(reference, candidate, self._lpips.device)
         worst = distances.argmax()

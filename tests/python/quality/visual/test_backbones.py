@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import pytest
@@ -22,7 +23,7 @@ def torchvision_cache(tmp_path, monkeypatch):
 
 
 def test_the_default_is_torchvisions_file_and_gives_torchmetrics_own_score(
-    gate, picture, torchvision_cache
+    gate, picture, torchvision_cache, monkeypatch
 ):
     from torchmetrics.functional.image import learned_perceptual_image_patch_similarity as lpips
     from torchvision.models import AlexNet_Weights, alexnet
@@ -33,6 +34,8 @@ def test_the_default_is_torchvisions_file_and_gives_torchmetrics_own_score(
     name = AlexNet_Weights.IMAGENET1K_V1.url.rpartition("/")[2]
     torch.save(state | random_features(), torchvision_cache / name)
     case = gate()
+    # torchmetrics' own call cannot read its heads under newer PyTorch.
+    monkeypatch.setattr(torch, "load", functools.partial(torch.load, weights_only=False))
     pair = (torch.tensor(picture(seed)).permute(2, 0, 1)[None] / 127.5 - 1 for seed in (0, 1))
     assert case.metrics[0].value == pytest.approx(float(lpips(*pair)), rel=1e-4)
     assert case.settings["backbone_weights"].startswith("torchvision")

@@ -203,3 +203,15 @@ def test_an_offloaded_object_is_not_copied():
     with pytest.raises(ValueError, match="transformer has hooks"):
         gate(pipeline, scheme="fp8")
     assert figures_of(gate(pipeline, tiny_pipeline("flux")))["lpips"] == 0
+
+
+def test_two_dtypes_are_never_compared_on_different_noise():
+    wide, narrow = (tiny_pipeline("flux", dtype=one) for one in (torch.float32, torch.bfloat16))
+    other_noise = gate(wide, wide, seeds=[1, 2]).samples
+    unrelated = gate_case(*(one.reference for one in other_noise), full_resolution=True)
+    try:
+        found = figures_of(gate(wide, narrow))["lpips"]
+    except ValueError as error:  # whether the noise is the same depends on PyTorch's release
+        assert "different noise" in str(error)  # noqa: PT017
+    else:
+        assert found < figures_of(unrelated)["lpips"] / 10
