@@ -1,6 +1,5 @@
 """The arguments and the output of `narrowbit gate`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +41,7 @@ def gate(
         ),
     ],
     candidate: Annotated[
-        str | None, typer.Argument(metavar="[CANDIDATE]", help="Another of the same kind.")
+        str | None, typer.Argument(metavar="CANDIDATE", help="Another of the same kind.")
     ] = None,
     scheme: Annotated[
         str | None, _option("scheme", "S", "Make the candidate as `quantize` would.", _SCHEME)
@@ -108,6 +107,10 @@ def gate(
     full_resolution: Annotated[
         bool, _option("full_resolution", None, "Do not resize images to 256x256.", _VISUAL)
     ] = False,
+    value_range: Annotated[
+        tuple[float, float] | None,
+        _option("value_range", "LOW HIGH", "Black and white in a file of floats.", _VISUAL),
+    ] = None,
     task: Annotated[
         str | None, _option("task", "text|image|video", "What the two must be.", None)
     ] = None,
@@ -132,7 +135,7 @@ def gate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Compare a quantized model, or its output, with the reference: PASS or FAIL."""
-    arguments = dict(locals(), options=options and dict(map(_pipeline_argument, options)))
+    arguments = dict(locals(), options=options and dict(map(shared.pipeline_argument, options)))
     arguments["optimize"] = False if no_optimize else None
 
     from narrowbit._quality.gate import describe_error, run_gate
@@ -165,14 +168,3 @@ def gate(
 
 def _is_same_file(first: Path, second: str | Path) -> bool:
     return first.expanduser().resolve() == Path(second).expanduser().resolve()
-
-
-def _pipeline_argument(assignment: str) -> tuple[str, Any]:
-    """The value is JSON where it reads as such, and otherwise a string."""
-    key, sign, value = assignment.partition("=")
-    if not (key and sign):
-        raise ValueError(f"--option is {assignment!r}, but must be KEY=VALUE")
-    try:
-        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
-        return key, value

@@ -28,14 +28,6 @@ _THUMBNAIL_SIDE = 512
 _MOST_THUMBNAILS = 32  # those of the worst samples are kept
 
 
-def check_request(task: str | None, limit: float | None) -> None:
-    if task is not None and task not in DEFAULT_LIMITS:
-        raise ValueError(f"the task is {task!r}, but needs to be 'image' or 'video' here")
-    is_number = isinstance(limit, int | float) and not isinstance(limit, bool)
-    if limit is not None and not (is_number and 0 <= limit < math.inf):
-        raise ValueError(f"the limit is {limit!r}, but needs to be a finite number of 0 or more")
-
-
 def check_shapes(first: Frames, second: Frames, first_name: str, second_name: str) -> None:
     if is_clip(first) != is_clip(second):
         clip, picture = (first_name, second_name) if is_clip(first) else (second_name, first_name)
@@ -85,10 +77,10 @@ class Scoreboard:
         for fault in faults_of(*spans):
             self._faults.setdefault(fault, []).append(_label(name, seed))
 
-        distances = self._distances(reference, candidate, np.isfinite(spans).all(axis=0))
+        distances = self._distances(reference, candidate, np.isfinite(spans[0] + spans[1]))
         scores = {"lpips": float(distances.mean())}
         if repeat is not None:
-            are_finite = np.isfinite([spans[0], contrasts(repeat)]).all(axis=0)
+            are_finite = np.isfinite(spans[0] + contrasts(repeat))
             scores["noise_floor"] = float(self._distances(reference, repeat, are_finite).mean())
         scores |= pixel_scores(reference, candidate, self._lpips.device)
         worst = distances.argmax()
