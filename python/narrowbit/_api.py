@@ -8,7 +8,7 @@ import torch
 
 from narrowbit import _diffusion
 from narrowbit._nn.diffusers_models import is_diffusers_model
-from narrowbit._optimize import optimize_with_report, release_replaced_layers
+from narrowbit._optimize import optimize_with_report, unfused
 from narrowbit._quantize import log_report, quantize_with_report
 
 Model = TypeVar("Model")
@@ -39,12 +39,11 @@ def quantize(
     work: Any = quantize_with_report
     if _diffusion.is_pipeline(model):
         work = _diffusion.quantize_pipeline
-    log_report(
-        work(
+    with unfused(model):
+        report = work(
             model, scheme, calibration=calibration, skip=skip, include=include, attention=attention
         )
-    )
-    release_replaced_layers(model)
+    log_report(report)
     return model
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from narrowbit._optimize.snapshot import Snapshot
 
 _log = logging.getLogger("narrowbit")
 _ATTRIBUTE = "_fused_forward"
+_BUILDING = threading.RLock()  # two threads must not merge the same layers at once
 
 
 class FusedBlock(ABC):
@@ -82,9 +84,10 @@ class FusedForward:
         """The fused form of the block as it is now. It is a new object after any change."""
         if self._snapshot is None or not self._snapshot.is_current():
             # A graph would only record the copies that merge the weights.
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 return None
-            self._build()
+            with _BUILDING:
+                self._build()
         return self._form
 
     def release(self) -> None:
@@ -117,8 +120,8 @@ class FusedForward:
     def _needs_grad(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
         if not torch.is_grad_enabled():
             return False
-        assert self._snapshot is not None
-        return self._snapshot.has_trainable_tensors() or _has_grad((arguments, options))
+        snapshot = self._snapshot
+        return not snapshot or snapshot.has_trainable_tensors() or _has_grad((arguments, options))
 
 
 def fuse(block: nn.Module, kind: type[FusedBlock]) -> None:

@@ -1,5 +1,7 @@
 """Offers a model to each family of architectures, and accounts for the blocks that none takes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 from narrowbit._diffusion import denoisers, is_pipeline, uncompiled
 from narrowbit._optimize.block import FusedForward, fused_forward
+from narrowbit._optimize.matching import IS_SUSPENDED
 from narrowbit._optimize.report import Report
 from narrowbit.ops._arguments import FLOAT_DTYPES, choice
 
@@ -19,6 +22,8 @@ def optimize_with_report(model: Any, *, cache_dtype: torch.dtype | None = None) 
     report = Report()
     for prefix, part in _models(model).items():
         report.add(_optimize(part, cache_dtype), prefix)
+    if report.fused:
+        torch.cuda.empty_cache()  # merged layers do not fit in the memory that their parts left
     return report
 
 
@@ -26,8 +31,14 @@ def is_optimized(model: Any) -> bool:
     return bool(_fused_forwards(model))
 
 
-def release_replaced_layers(model: Any) -> None:
-    """Otherwise a fused block would keep them in memory until its next call."""
+@contextlib.contextmanager
+def unfused(model: Any) -> Iterator[None]:
+    """For studying the original's operations, and for replacing layers, which are then let go."""
+    token = IS_SUSPENDED.set(True)
+    try:
+        yield
+    finally:
+        IS_SUSPENDED.reset(token)
     for forward in _fused_forwards(model):
         forward.release()
 

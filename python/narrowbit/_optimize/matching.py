@@ -1,5 +1,6 @@
 """What a block has to be like before anything may compute in its place."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn.modules import module as torch_module
 
 from narrowbit._nn import QuantizedLinear
 from narrowbit.ops._arguments import FLOAT_DTYPES, dtype_name
+
+IS_SUSPENDED = ContextVar("narrowbit_fusing_is_suspended", default=False)
 
 
 class MismatchError(Exception):
@@ -67,9 +70,10 @@ def require_linear(layer: Any) -> None:
 
 
 def is_plain_call() -> bool:
-    """False where PyTorch itself would treat the original's operations in a special way."""
+    """False where something would watch or change the original's operations."""
     return not (
         torch.compiler.is_compiling()
+        or IS_SUSPENDED.get()
         or torch._C._is_any_autocast_enabled()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()

@@ -58,6 +58,14 @@ def merge(layers: Sequence[nn.Linear]) -> Whole:
     return whole
 
 
+def separate(layer: nn.Linear) -> None:
+    """A layer whose partners were replaced would otherwise keep their memory in use."""
+    for tensor in layer.parameters():
+        if hasattr(tensor.untyped_storage(), "_whole"):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.detach().clone()
+
+
 def _kind(layer: nn.Linear) -> Hashable | None:
     """Equal for layers that can be merged, and None for one that has to run alone."""
     tensors = dict(layer.named_parameters())
@@ -103,6 +111,6 @@ def _join(parts: Sequence[Tensor], whole: Whole) -> Tensor:
     for part in parts:
         memory = joined.untyped_storage()[start : start + part.nbytes]
         memory._whole = whole
-        part.data = part.new_empty(0).set_(memory, 0, part.shape).copy_(part)
+        part.data = part.new_empty(0).set_(memory).view(part.shape).copy_(part)
         start += part.nbytes
     return joined

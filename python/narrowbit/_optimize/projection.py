@@ -13,7 +13,7 @@ from narrowbit._nn.storage import Storage, storage_for
 from narrowbit._nn.storage.base import Tensors
 from narrowbit._nn.storage.eight_bit import EightBitStorage
 from narrowbit._optimize.matching import require, require_linear
-from narrowbit._optimize.merging import merge, mergeable_runs
+from narrowbit._optimize.merging import merge, mergeable_runs, separate
 from narrowbit._optimize.snapshot import fingerprint
 
 # Floats and None, or the codes and scales that `Projection.quantize` asks for.
@@ -54,6 +54,8 @@ class _Product:
         self._storages: list[Storage | None] = [vars(layer).get("_storage") for layer in layers]
         self._sizes = [layer.out_features for layer in layers]
         self._whole = weakref.ref(merge(layers)) if len(layers) > 1 else None
+        if self._whole is None:
+            separate(layers[0])
         self._fingerprint = fingerprint(self._tensors)
         first = self._storages[0]
         self._storage = first and storage_for(first.scheme, sum(self._sizes), first.shape[1])

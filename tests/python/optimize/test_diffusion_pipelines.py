@@ -85,7 +85,7 @@ def _files(folder):
 
 
 @pytest.mark.parametrize("offload", _OFFLOADS)
-def test_offloading(offload, device, tmp_path, calls):
+def test_offloading(offload, device, tmp_path):
     pipeline = quantized("flux", "fp8").to(device)
     unfused = predictions(pipeline, "flux")
     fused = predictions(narrowbit.optimize(pipeline), "flux")
@@ -122,7 +122,7 @@ def test_a_lora_through_its_life(scheme, device, calls):
     assert error < relative_error(without, expected) / 10
 
 
-def test_caching_hooks_on_the_blocks(calls):
+def test_caching_hooks_on_the_blocks():
     plain, ours = tiny_pipeline("flux"), narrowbit.optimize(tiny_pipeline("flux"))
     uncached = predictions(ours, "flux")
     for pipeline in (plain, ours):

@@ -110,3 +110,12 @@ def test_layers_that_were_made_in_inference_mode():
     with torch.inference_mode():
         layers = make_layers(["int8"] * 3)
     assert products(Projection(*layers), layers) == 1
+
+
+def test_a_layer_that_is_left_alone_frees_its_partners():
+    layers = make_layers([None] * 3)
+    merged = Projection(*layers)._products[0]._whole
+    layers[0], layers[1] = (QuantizedLinear.from_float(layer, "int8") for layer in layers[:2])
+    assert merged() is not None
+    assert products(Projection(*layers.requires_grad_(False)), layers) == 2
+    assert merged() is None

@@ -18,7 +18,7 @@ from narrowbit import ops
 from narrowbit._optimize import is_optimized, optimize_with_report
 from narrowbit._optimize.block import fused_forward
 from optimize.diffusion_blocks import KINDS, FusedCalls, flat, keywords_for, make_block, original
-from tiny_models import relative_error, tiny_model
+from tiny_models import relative_error, tiny_model, token_ids
 
 _KIND = "flux double"
 
@@ -94,10 +94,11 @@ def test_an_obstacle_is_reported_or_noticed_later(reason, model, calls):
     fresh = make_block(_KIND)
     for each in (fresh, model):
         _OBSTACLES[reason](each[0])
-        assert reason in optimize_with_report(copy.deepcopy(each)).left["0"]
-    assert not is_optimized(narrowbit.optimize(fresh))
+    assert reason in optimize_with_report(fresh).left["0"]
+    assert not is_optimized(fresh)
     keywords = keywords_for(_KIND, model)
     assert torch.equal(calls.run(model, keywords, fused=False), original(model, keywords))
+    assert reason in optimize_with_report(model).left["0"]
 
 
 def test_blocks_that_cannot_be_probed():
@@ -199,6 +200,13 @@ def test_quantizing_afterwards_frees_the_float_layers(model, calls):
     keywords = keywords_for(_KIND, narrowbit.quantize(model, "int8-weight"))
     assert layer() is None
     assert relative_error(calls.run(model, keywords, fused=True), original(model, keywords)) < 1e-5
+
+
+def test_calibration_sees_the_original():
+    models = tiny_model(), narrowbit.optimize(tiny_model())
+    assert is_optimized(models[1])
+    plain, ours = (narrowbit.quantize(m, "int8", calibration=[token_ids()]) for m in models)
+    assert all(map(torch.equal, plain.parameters(), ours.parameters()))
 
 
 def test_a_deleted_model_is_freed_at_once():

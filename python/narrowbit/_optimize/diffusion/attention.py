@@ -69,7 +69,7 @@ class Attention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Takes and returns [batch, tokens, width], whose rows may be slices."""
-        heads = [self._split(each) for each in (query, key, value)]
+        heads = self._split(query), self._split(key), self._split(value)
         backend = self._processor._attention_backend
         with self._context():
             output: Tensor = dispatch_attention_fn(*heads, attn_mask=mask, backend=backend)

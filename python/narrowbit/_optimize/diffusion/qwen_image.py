@@ -45,8 +45,10 @@ class QwenImageBlock(DiffusionBlock):
         if not self.takes(text, image, condition=first):
             return NotImplemented
 
+        if image_rotary_emb is None:
+            return NotImplemented
         rotations = []
-        for stream, turns in zip((image, text), image_rotary_emb or (None, None), strict=True):
+        for stream, turns in zip((image, text), image_rotary_emb, strict=True):
             shape = stream.shape[1], self.attention.head_size // 2
             if not is_table(turns, stream, shape, turns=True):
                 return NotImplemented
