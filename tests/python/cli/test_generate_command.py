@@ -10,7 +10,7 @@ from tiny_models import BOS, tiny_tokenizer
 
 
 def greedy_text(folder, ids, count, device="cpu"):
-    model = narrowbit.load(folder, device_map=device)
+    model = narrowbit.optimize(narrowbit.load(folder, device_map=device))
     inputs = torch.tensor([ids], device=device)
     written = model.generate(inputs, max_new_tokens=count, do_sample=False)[0]
     new = written[1:] if model.config.is_encoder_decoder else written[len(ids) :]
@@ -139,7 +139,7 @@ def test_file_cut_short(run, models, file, cause, tmp_path):
 
 def test_debug_log_names_the_kernel_of_each_linear_call(run, int8_folder, monkeypatch):
     monkeypatch.setenv("NARROWBIT_LOG", "debug")
-    log = run("generate", int8_folder, "hi", "--max-new-tokens", 1).err
+    log = run("generate", int8_folder, "hi", "--max-new-tokens", 1, "--no-optimize").err
     assert len(re.findall(r"^narrowbit: linear \[1, 2, \d+\] x \[.*\]: \w+", log, re.M)) == 14
     monkeypatch.setenv("NARROWBIT_LOG", "loud")
     assert "NARROWBIT_LOG is 'loud'" in run("doctor").refusal()

@@ -164,7 +164,7 @@ def test_generate_draws_what_the_pipeline_does(run, fp8, device, tmp_path):
     outcome = run("generate", fp8, PROMPT, "-o", tmp_path / "cup.png", *flags.split())
     assert outcome.status == 0, outcome.err
     options = call_options("flux") | {"width": 48, "generator": torch.Generator().manual_seed(7)}
-    [expected] = narrowbit.load(fp8, device_map=device)(PROMPT, **options).images
+    [expected] = narrowbit.optimize(narrowbit.load(fp8, device_map=device))(PROMPT, **options).images
     assert np.array_equal(Image.open(tmp_path / "cup.png"), expected)
 
 

@@ -38,7 +38,7 @@ def test_the_example_holds_the_published_cases():
 
 def test_python_the_command_and_suites_have_the_same_options():
     in_python = inspect.signature(narrowbit.gate).parameters.keys()
-    in_command = inspect.signature(command).parameters.keys()
+    in_command = {name.removeprefix("no_") for name in inspect.signature(command).parameters}
     assert in_python - OPTIONS.keys() == {"reference", "candidate", "select"}
     assert OPTIONS.keys() <= in_python
     assert OPTIONS.keys() - in_command == {"tokenizer"}
