@@ -1,6 +1,7 @@
 """One step of FLUX.1-dev's transformer alone, with random weights."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
@@ -17,6 +18,9 @@ from narrowbit._nn.schemes import Scheme
 from narrowbit._quality.costs import Meter
 from narrowbit._quantize import quantize_with_report
 from narrowbit.ops._arguments import dtype_name
+
+# An H100 slows by some 4% about a second into a run of steps, and a picture takes longer than that.
+_SETTLING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,10 @@ class _Workload:
                 prepare(model)
             model(**inputs)
         first_seconds = meter.seconds
+        settled = time.perf_counter() + _SETTLING_SECONDS
+        while self.device.type == "cuda" and time.perf_counter() < settled:
+            model(**inputs)
+            torch.cuda.synchronize(self.device)
         milliseconds = time_eagerly(lambda _: model(**inputs), 1, self.device) / 1e3
         with meter.measuring():
             output = model(**inputs).sample

@@ -210,6 +210,7 @@ def test_generate_refuses(run, folders, source, arguments, cause, tmp_path, monk
 
 def test_bench_flux(run, device, monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS", 0)
+    monkeypatch.setattr(flux, "_SETTLING_SECONDS", 0)
     monkeypatch.setenv("NARROWBIT_ATTENTION_PATH", "int8")
     config = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
     for size in ("SMALL", "FLUX_1_DEV"):
