@@ -149,8 +149,18 @@ PyObject* call_scaled_matmul(Arguments& arguments) {
   const QuantizedMatrix weight{arguments.tensor("weight"), arguments.tensor("weight_scales"),
                                std::nullopt, arguments.optional_tensor("weight_row_sums")};
   const std::optional<TensorView> bias = arguments.optional_tensor("bias");
+  const std::optional<TensorView> residual = arguments.optional_tensor("residual");
+  const std::optional<TensorView> gate = arguments.optional_tensor("gate");
   const TensorView out = arguments.tensor("out");
-  return call(scaled_matmul, arguments.context(), a, weight, bias, out);
+  if (gate && !residual) arguments.fail("`gate` needs a `residual`");
+  const auto multiply = [&](const Context& context) {
+    if (residual) {
+      scaled_matmul(context, a, weight, bias, {*residual, gate}, out);
+    } else {
+      scaled_matmul(context, a, weight, bias, out);
+    }
+  };
+  return call(multiply, arguments.context());
 }
 
 PyObject* call_linear(Arguments& arguments) {

@@ -20,6 +20,17 @@ inline constexpr std::int64_t kMaxInt8Depth = 131071;
 void scaled_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
                    const std::optional<TensorView>& bias, const TensorView& out);
 
+// Tokens as in fused.hpp, with the dtype and the shape of the output.
+struct Residual {
+  TensorView input;
+  std::optional<TensorView> gate{};
+};
+
+// What add_gated makes of the residual and that product, into a contiguous `out`.
+void scaled_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
+                   const std::optional<TensorView>& bias, const Residual& residual,
+                   const TensorView& out);
+
 // What a linear layer does to its input. Codes take the weight's format.
 enum class Activations : std::uint8_t {
   Float,     // nothing: weight-only

@@ -35,6 +35,7 @@ void run(const MeanSubtraction& problem);
 void run(const ChannelQuantization& problem);
 void run(const Attention& problem);
 void run(const Normalization& problem);
+inline void run(const AddedProduct& problem) { run(problem.product), run(problem.addition); }
 void run(const Activating& problem);
 void run(const HeadRotation& problem);
 void run(const DecodeAttention& problem);

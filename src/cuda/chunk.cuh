@@ -52,4 +52,25 @@ struct alignas(16) Chunk {
   }
 };
 
+using ChunkValues = float[Chunk<Float32>::kSize];
+
+template <class Format>
+__device__ const Chunk<Format>* chunks_of(const void* row) {
+  return static_cast<const Chunk<Format>*>(row);
+}
+
+// For the small operands, whose dtype is not the kernel's.
+__device__ inline void load_chunk(const void* row, DType dtype, int chunk, ChunkValues& values) {
+  if (dtype == DType::Float32) {
+    const Chunk<Float32> loaded = chunks_of<Float32>(row)[chunk];
+    return loaded.decode(values);
+  }
+  const uint4 words = static_cast<const uint4*>(row)[chunk];
+  if (dtype == DType::Float16) {
+    Chunk<Float16>{{words.x, words.y, words.z, words.w}}.decode(values);
+  } else {
+    Chunk<BFloat16>{{words.x, words.y, words.z, words.w}}.decode(values);
+  }
+}
+
 }  // namespace narrowbit::cuda

@@ -14,15 +14,9 @@ using ops::TokenShape;
 namespace {
 
 Normalization with_branch(Call& call, const Argument& input, const std::optional<Branch>& branch) {
-  const TokenShape shape = ops::token_shape(input);
-  Normalization problem;
-  problem.tokens = shape.tokens;
-  problem.input = ops::as_row_operand(input, shape);
-  problem.out = {shape.batch * shape.tokens, static_cast<int>(shape.columns), input->dtype};
-  if (!branch) return problem;
-  const Argument values = call("branch", branch->values).dtype(input->dtype).shaped_like(input);
-  problem.branch = ops::as_row_operand(values, shape);
-  problem.gate = ops::optional_row_operand(call, "gate", branch->gate, shape);
+  if (!branch) return ops::as_input(input);
+  const Argument values = call("branch", branch->values);
+  Normalization problem = ops::as_addition(call, input, values, branch->gate);
   const Argument sum = call("sum", branch->sum).dtype(input->dtype).shaped_like(input);
   ops::check_rows(sum.contiguous().apart_from(input).apart_from(values));
   problem.sum = sum->data;

@@ -5,6 +5,7 @@
 #include "ops/checks.hpp"
 #include "ops/operands.hpp"
 #include "ops/row_problems.hpp"
+#include "ops/tokens.hpp"
 
 namespace narrowbit {
 namespace {
@@ -94,12 +95,8 @@ void quantize_input(LinearPlan& plan, const LinearLayer& layer, Device device,
   ops::run(problem, device, context);
 }
 
-}  // namespace
-
-void scaled_matmul(const Context& context, const QuantizedMatrix& a_matrix,
-                   const QuantizedMatrix& weight, const std::optional<TensorView>& bias,
-                   const TensorView& out) {
-  Call call("scaled_matmul");
+Matmul describe_scaled(Call& call, const QuantizedMatrix& a_matrix, const QuantizedMatrix& weight,
+                       const std::optional<TensorView>& bias, const TensorView& out) {
   const Argument a = call("a", a_matrix.codes);
   Matmul problem = describe(call, a, weight, bias, out);
   a.dtype(problem.weight.dtype);
@@ -114,7 +111,28 @@ void scaled_matmul(const Context& context, const QuantizedMatrix& a_matrix,
                                ops::vector_stride(sums, problem.n)};
   }
   ops::check_int8_limits(call, problem);
+  return problem;
+}
+
+}  // namespace
+
+void scaled_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
+                   const std::optional<TensorView>& bias, const TensorView& out) {
+  Call call("scaled_matmul");
+  const Matmul problem = describe_scaled(call, a, weight, bias, out);
   if (problem.m > 0 && problem.n > 0) ops::run(problem, call.device(), context);
+}
+
+void scaled_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
+                   const std::optional<TensorView>& bias, const Residual& residual,
+                   const TensorView& out_view) {
+  Call call("scaled_matmul");
+  const Matmul product = describe_scaled(call, a, weight, bias, out_view);
+  const Argument out = call("out", out_view).contiguous();
+  const Argument input = call("residual", residual.input).dtype(out->dtype).shaped_like(out);
+  Normalization addition = ops::as_addition(call, input, out.apart_from(input), residual.gate);
+  addition.sum = out->data;
+  if (product.m > 0) ops::run(AddedProduct{product, addition}, call.device(), context);
 }
 
 void linear(const Context& context, const TensorView& input, const LinearLayer& layer,

@@ -54,6 +54,24 @@ RowOperand optional_row_operand(Call& call, const char* name, const std::optiona
   return view ? as_row_operand(call(name, *view), shape) : RowOperand{};
 }
 
+Normalization as_input(const Argument& input) {
+  const TokenShape shape = token_shape(input);
+  Normalization problem;
+  problem.tokens = shape.tokens;
+  problem.input = as_row_operand(input, shape);
+  problem.out = {shape.batch * shape.tokens, static_cast<int>(shape.columns), input->dtype};
+  return problem;
+}
+
+Normalization as_addition(Call& call, const Argument& input, const Argument& branch,
+                          const std::optional<TensorView>& gate) {
+  const TokenShape shape = token_shape(input);
+  Normalization problem = as_input(input);
+  problem.branch = as_row_operand(branch.dtype(input->dtype).shaped_like(input), shape);
+  problem.gate = optional_row_operand(call, "gate", gate, shape);
+  return problem;
+}
+
 TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& input,
                             const TokenShape& shape) {
   const std::int64_t rows = shape.batch * shape.tokens;

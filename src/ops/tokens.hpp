@@ -26,6 +26,11 @@ RowOperand as_row_operand(const Argument& argument, const TokenShape& shape);
 RowOperand optional_row_operand(Call& call, const char* name, const std::optional<TensorView>& view,
                                 const TokenShape& shape);
 
+// These two have neither a norm nor an output yet.
+Normalization as_input(const Argument& input);
+Normalization as_addition(Call& call, const Argument& input, const Argument& branch,
+                          const std::optional<TensorView>& gate);
+
 // `input` sets the rounding.
 TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& input,
                             const TokenShape& shape);

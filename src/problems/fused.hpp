@@ -5,6 +5,7 @@
 
 #include "formats/coding.hpp"
 #include "narrowbit/fused.hpp"
+#include "problems/matmul.hpp"
 
 namespace narrowbit {
 
@@ -54,6 +55,12 @@ struct Normalization {
   RowOperand scale;
   RowOperand shift;
   TokenOutput out;
+};
+
+// The sum of a product that is its own branch: `addition` reads and writes the product's output.
+struct AddedProduct {
+  Matmul product;
+  Normalization addition;
 };
 
 // Both activations are x * sigmoid(x * (linear + cubic * x * x)).

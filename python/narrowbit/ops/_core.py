@@ -135,7 +135,7 @@ dequantize = _define(
 scaled_matmul = _define(
     "scaled_matmul",
     "Tensor a, Tensor a_scales, Tensor? zero_points, Tensor weight, Tensor weight_scales, "
-    "Tensor? weight_row_sums, Tensor? bias, Tensor(a!) out",
+    "Tensor? weight_row_sums, Tensor? bias, Tensor? residual, Tensor? gate, Tensor(a!) out",
 )
 LINEAR_PARAMETERS = (
     "Tensor input, Tensor weight, Tensor weight_scales, Tensor? bias, int activations, "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowbit._library import native
 from narrowbit.ops import _core
-from narrowbit.ops._arguments import FLOAT_DTYPES, as_matrix, check_tensor, choice
+from narrowbit.ops._arguments import FLOAT_DTYPES, as_matrix, check_tensor, choice, refuse_gradients
 from narrowbit.ops._differentiable import UNKNOWN_KERNEL, define_linear, linear_operands
 from narrowbit.ops._quantize import dequantize, flatten_like
 from narrowbit.ops._statistics import row_sums
@@ -23,17 +23,24 @@ def scaled_matmul(
     weight_scales: Tensor,
     bias: Tensor | None = None,
     *,
-    out_dtype: torch.dtype = torch.bfloat16,
+    out_dtype: torch.dtype | None = None,
     zero_points: Tensor | None = None,
     weight_row_sums: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Returns `a @ weight.T + bias` for two int8 or two fp8 operands, with their scales applied.
 
     `zero_points` belong to an int8 `a`. They need `row_sums(weight)`, which is computed on each
-    call unless given.
+    call unless given. With a `residual` the result is `add_gated(residual, product, gate)`.
+    `out_dtype` is by default the residual's, or bf16.
     """
     check_tensor("scaled_matmul", "a", a)
     check_tensor("scaled_matmul", "weight", weight, 2)
+    if residual is not None:
+        check_tensor("scaled_matmul", "residual", residual)
+        refuse_gradients("scaled_matmul", residual=residual, gate=gate)
+    out_dtype = out_dtype or (torch.bfloat16 if residual is None else residual.dtype)
     choice("scaled_matmul", "out_dtype", out_dtype, FLOAT_DTYPES)
     if zero_points is not None:
         zero_points = flatten_like(zero_points, a)
@@ -41,9 +48,8 @@ def scaled_matmul(
             weight_row_sums = row_sums(weight)
     out = a.new_empty((*a.shape[:-1], weight.shape[0]), dtype=out_dtype)
     a_scales = flatten_like(a_scales, a)
-    _core.scaled_matmul(
-        as_matrix(a), a_scales, zero_points, weight, weight_scales, weight_row_sums, bias, out
-    )
+    operands = as_matrix(a), a_scales, zero_points, weight, weight_scales, weight_row_sums
+    _core.scaled_matmul(*operands, bias, residual, gate, out)
     return out
 
 

@@ -13,7 +13,6 @@
 namespace narrowbit::cuda {
 
 inline constexpr int kMaxRowThreads = 1024;
-using ChunkValues = float[kChunkColumns];
 
 // As in the row quantizers, the next kernel is admitted only once this one can run.
 template <class Problem>
@@ -21,25 +20,6 @@ __device__ void start_pass(const Problem& problem) {
   touch_parameters(problem);
   await_previous_kernel();
   admit_next_kernel();
-}
-
-template <class Format>
-__device__ const Chunk<Format>* chunks_of(const void* row) {
-  return static_cast<const Chunk<Format>*>(row);
-}
-
-// For the small operands, whose dtype is not the kernel's.
-__device__ inline void load_chunk(const void* row, DType dtype, int chunk, ChunkValues& values) {
-  if (dtype == DType::Float32) {
-    const Chunk<Float32> loaded = chunks_of<Float32>(row)[chunk];
-    return loaded.decode(values);
-  }
-  const uint4 words = static_cast<const uint4*>(row)[chunk];
-  if (dtype == DType::Float16) {
-    Chunk<Float16>{{words.x, words.y, words.z, words.w}}.decode(values);
-  } else {
-    Chunk<BFloat16>{{words.x, words.y, words.z, words.w}}.decode(values);
-  }
 }
 
 static __device__ __noinline__ std::uint32_t encode_extreme(float value, Coding coding,

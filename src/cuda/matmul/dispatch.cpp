@@ -26,6 +26,24 @@ void run(const Matmul& problem, Queue queue) {
   run(problem, choose_matmul_plan(problem, hardware(queue.device)), queue);
 }
 
+void run(const AddedProduct& problem, Queue queue) {
+  const auto& [product, addition] = problem;
+  const MatmulPlan plan = choose_matmul_plan(product, hardware(queue.device));
+  const bool has_even_rows =
+      addition.tokens == product.m ||
+      (addition.tokens > 1 &&
+       addition.input.batch_stride == addition.tokens * addition.input.token_stride);
+  const bool has_one_gate = addition.gate.batch_stride == 0 && addition.gate.token_stride == 0;
+  if (plan.kernel == MatmulKernel::Sm90Persistent && !product.scales_vary_along_k() &&
+      has_even_rows && has_one_gate) {
+    const DeviceScope scope(queue.device);
+    run_sm90_persistent(problem, plan, queue);
+  } else {
+    run(product, plan, queue);
+    run(addition, queue);
+  }
+}
+
 std::string kernel_name(const Matmul& problem, int device) {
   return to_string(problem, choose_matmul_plan(problem, hardware(device)));
 }

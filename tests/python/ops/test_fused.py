@@ -96,6 +96,24 @@ def test_zeros_stay_and_nan_spoils_only_its_token(backend):
         assert scales.isnan().flatten().tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("codes", [torch.int8, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gate_shape", [None, (1, 1), (2, 1)], ids=str)
+def test_a_residual_in_the_product(backend, codes, dtype, gate_shape):
+    # On Hopper these reach the persistent kernel's three tiles, each with ragged edges.
+    large = [(2300, 3080, 512), (1100, 4104, 256), (770, 6152, 256), (2304, 3072, 3072)]
+    for count, width, depth in [(3, 40, 64), *(large if backend == "cuda" else ())]:
+        a = ops.quantize_per_token(torch.randn(2, count, depth, device=backend), codes)
+        weight = ops.quantize_weight(torch.randn(width, depth, device=backend), codes)
+        bias = torch.randn(width, device=backend)
+        gate = gate_shape and torch.randn(*gate_shape, width, device=backend)
+        product = ops.scaled_matmul(*a, *weight, bias, out_dtype=dtype)
+        uneven = tokens((2, count, width), dtype, backend)
+        for residual in (uneven, uneven.repeat(1, 1, 2)[..., width:]):
+            found = ops.scaled_matmul(*a, *weight, bias, residual=residual, gate=gate)
+            assert_same_bits(found, ops.add_gated(residual, product, gate))
+
+
 def test_no_tokens(device):
     input = torch.zeros(2, 0, 16, device=device)
     total, (codes, scales) = ops.normalize(input, "rms", 1e-6, branch=input, quantize=FP8)
@@ -116,7 +134,10 @@ def test_compiles_without_graph_breaks(device):
 
 
 X = torch.zeros(2, 3, 16)
+PRODUCT = (*ops.quantize_per_token(X), *ops.quantize_weight(torch.zeros(16, 16)))
 ERRORS = {
+    "`gate` needs a `residual`": lambda: ops.scaled_matmul(*PRODUCT, gate=X),
+    "`residual` has shape": lambda: ops.scaled_matmul(*PRODUCT, residual=X[:1]),
     "a multiple of 8": lambda: ops.normalize(X[..., :12], "rms", 1e-6),
     "up to 32768": lambda: ops.activate(torch.zeros(1, 32768), "silu", prefix=X[0, :1]),
     "a last stride of 2": lambda: ops.activate(X[..., ::2], "silu"),
