@@ -47,16 +47,19 @@ class FusedForward:
     """Is an attribute of the block, since diffusers' hooks know blocks by their exact class."""
 
     # `functools.wraps`, with which hooks wrap this, would copy a `__dict__`.
-    __slots__ = ("_block", "_form", "_kind", "_problem", "_snapshot", "_verified")
+    __slots__ = ("_block", "_form", "_kind", "_original", "_problem", "_snapshot", "_verified")
 
     def __init__(self, block: nn.Module, kind: type[FusedBlock]) -> None:
         # A cycle would keep a deleted model's weights until the next collection.
         self._block: Callable[[], Any] = weakref.ref(block)
         self._kind = kind
+        self._original = type(block).forward
         self.release()
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         block = self._block()
+        if torch.compiler.is_compiling():  # it cannot look a method up on diffusers' classes
+            return self._original(block, *arguments, **options)
         if is_plain_call() and (form := self.form()) and not self._needs_grad(arguments, options):
             result = form.forward(block, *arguments, **options)
             if result is not NotImplemented:

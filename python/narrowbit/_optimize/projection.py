@@ -42,29 +42,41 @@ class Projection:
         return [output for product in self._products for output in product(input, dtype)]
 
     def of_floats(self, input: Tensor) -> Sequence[Tensor]:
-        """For an input that no fused operation has prepared."""
+        return self(self.prepared(input), input.dtype)
+
+    def prepared(self, floats: Tensor) -> Input:
+        """For an input that no fused operation has made."""
         if self.quantize is None:
-            return self((input, None), input.dtype)
-        return self(ops.quantize_per_token(input, self.quantize), input.dtype)
+            return floats, None
+        return ops.quantize_per_token(floats, self.quantize)
+
+    def added_to(self, residual: Tensor, input: Input, gate: Tensor | None = None) -> Tensor:
+        """`ops.add_gated` of a single layer's output, which a product of codes does as it ends."""
+        (codes, scales), (product,) = input, self._products
+        if scales is None:
+            return ops.add_gated(residual, self(input, residual.dtype)[0], gate)
+        (own,) = product.tensors
+        operands = codes, scales, own["weight"], own["weight_scale"], own["bias"]
+        return ops.scaled_matmul(*operands, out_dtype=residual.dtype, residual=residual, gate=gate)
 
 
 class _Product:
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self._tensors = [layer._parameters for layer in layers]
+        self.tensors = [layer._parameters for layer in layers]
         self._storages: list[Storage | None] = [vars(layer).get("_storage") for layer in layers]
         self._sizes = [layer.out_features for layer in layers]
         self._whole = weakref.ref(merge(layers)) if len(layers) > 1 else None
         if self._whole is None:
             separate(layers[0])
-        self._fingerprint = fingerprint(self._tensors)
+        self._fingerprint = fingerprint(self.tensors)
         first = self._storages[0]
         self._storage = first and storage_for(first.scheme, sum(self._sizes), first.shape[1])
 
     def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
         whole = self._whole and self._whole()
-        if whole and fingerprint(self._tensors) == self._fingerprint:
+        if whole and fingerprint(self.tensors) == self._fingerprint:
             return _multiply(input, self._storage, whole, dtype).split_with_sizes(self._sizes, -1)
-        layers = zip(self._storages, self._tensors, strict=True)
+        layers = zip(self._storages, self.tensors, strict=True)
         return [_multiply(input, storage, tensors, dtype) for storage, tensors in layers]
 
 

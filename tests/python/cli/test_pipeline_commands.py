@@ -164,7 +164,9 @@ def test_generate_draws_what_the_pipeline_does(run, fp8, device, tmp_path):
     outcome = run("generate", fp8, PROMPT, "-o", tmp_path / "cup.png", *flags.split())
     assert outcome.status == 0, outcome.err
     options = call_options("flux") | {"width": 48, "generator": torch.Generator().manual_seed(7)}
-    [expected] = narrowbit.optimize(narrowbit.load(fp8, device_map=device))(PROMPT, **options).images
+    [expected] = narrowbit.optimize(narrowbit.load(fp8, device_map=device))(
+        PROMPT, **options
+    ).images
     assert np.array_equal(Image.open(tmp_path / "cup.png"), expected)
 
 
@@ -211,6 +213,7 @@ def test_generate_refuses(run, folders, source, arguments, cause, tmp_path, monk
 def test_bench_flux(run, device, monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS", 0)
     monkeypatch.setattr(flux, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(flux.gc, "collect", lambda: 0)  # which is slow with so much imported
     monkeypatch.setenv("NARROWBIT_ATTENTION_PATH", "int8")
     config = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
     for size in ("SMALL", "FLUX_1_DEV"):

@@ -83,13 +83,13 @@ class FusedCalls:
     """Counts the calls of an operation that each fused block makes at least once."""
 
     def __init__(self, monkeypatch):
-        self.count, operation = 0, ops.add_gated
+        self.count, operation = 0, ops.activate
 
-        def counted(*arguments):
+        def counted(*arguments, **options):
             self.count += 1
-            return operation(*arguments)
+            return operation(*arguments, **options)
 
-        monkeypatch.setattr(ops, "add_gated", counted)
+        monkeypatch.setattr(ops, "activate", counted)
 
     def run(self, model, keywords, *, fused):
         """The output of a call that has to take that path. A first call may only verify."""

@@ -196,7 +196,7 @@ class Passes(TorchDispatchMode):
 
 _START = "normalize scaled_matmul rotate_heads "
 _MIDDLE = "quantize_rows scaled_matmul normalize scaled_matmul "
-_END = "activate scaled_matmul add_gated "
+_END = "activate scaled_matmul "
 _PASSES = {
     "flux single": _START + "attention " + _END,
     "flux double": 2 * _START + "attention " + 2 * (_MIDDLE + _END),

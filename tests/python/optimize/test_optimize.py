@@ -113,25 +113,25 @@ def test_blocks_that_cannot_be_probed():
     assert all(cause in why for cause, why in zip(causes, left.values(), strict=True))
 
 
-def _without(name, argument):
-    operation = getattr(ops, name)
-    return name, lambda *arguments, **options: operation(*arguments, **options | {argument: None})
+def _ignore(argument, monkeypatch):
+    for name in {"scale": ["normalize"], "gate": ["normalize", "scaled_matmul"]}[argument]:
 
+        def faulty(*arguments, operation=getattr(ops, name), **options):  # noqa: B008
+            return operation(*arguments, **options | {argument: None})
 
-_FAULTS = {
-    "no scale": lambda: _without("normalize", "scale"),
-    "no gate": lambda: ("add_gated", lambda input, branch, gate=None: input + branch),
-}
+        monkeypatch.setattr(ops, name, faulty)
+    if argument == "gate":
+        monkeypatch.setattr(ops, "add_gated", lambda input, branch, gate=None: input + branch)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("fault", _FAULTS)
+@pytest.mark.parametrize("lacking", ["scale", "gate"])
 @pytest.mark.parametrize("scheme", [None, "fp8"])
-def test_a_block_that_disagrees_is_left(kind, fault, scheme, monkeypatch):
+def test_a_block_that_disagrees_is_left(kind, lacking, scheme, monkeypatch):
     model = make_block(kind, dtype=torch.bfloat16)
     if scheme:
         narrowbit.quantize(model, scheme)
-    monkeypatch.setattr(ops, *_FAULTS[fault]())
+    _ignore(lacking, monkeypatch)
     assert optimize_with_report(model).left == {"0": "it disagrees with the original on the probe"}
     assert "forward" not in vars(model[0])
 

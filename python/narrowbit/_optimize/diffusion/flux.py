@@ -118,7 +118,7 @@ class FluxSingleBlock(_FluxBlock):
         attended = self.attention(query, key, value, mask)
         tokens = ops.activate(inner, "gelu_tanh", prefix=attended, quantize=self._out.quantize)
         del query, key, value, inner, attended
-        output = clipped(ops.add_gated(input, self._out(tokens, self.dtype)[0], gate))
+        output = clipped(self._out.added_to(input, tokens, gate))
         return output[:, : text.shape[1]], output[:, text.shape[1] :]
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import torch
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import FP32LayerNorm, RMSNorm
@@ -66,9 +65,11 @@ class GeluNetwork:
         self._up, self._down = Projection(module.net[0].proj), Projection(module.net[2])
         self.quantize = self._up.quantize
 
-    def __call__(self, input: Input, dtype: torch.dtype) -> Tensor:
-        inner = ops.activate(self._up(input, dtype)[0], "gelu_tanh", quantize=self._down.quantize)
-        return self._down(inner, dtype)[0]
+    def added_to(self, residual: Tensor, input: Input, gate: Tensor) -> Tensor:
+        (inner,) = self._up(input, residual.dtype)
+        tokens = ops.activate(inner, "gelu_tanh", quantize=self._down.quantize)
+        del inner
+        return self._down.added_to(residual, tokens, gate)
 
 
 def require_tanh(gelu: Any) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowbit import ops
 from narrowbit._optimize.diffusion.attention import (
     Attention,
     HeadNorms,
@@ -67,13 +66,7 @@ def run_two_streams(
     outputs = []
     for side, input, own, modulation in zip(sides, inputs, attended, modulations, strict=True):
         gate, shift, scale, last_gate = modulation[2:]
-        residual, tokens = side.second_norm(
-            input,
-            branch=side.out.of_floats(own)[0],
-            gate=gate,
-            scale=scale,
-            shift=shift,
-            quantize=side.network.quantize,
-        )
-        outputs.append(ops.add_gated(residual, side.network(tokens, dtype), last_gate))
+        x = side.out.added_to(input, side.out.prepared(own), gate)
+        _, tokens = side.second_norm(x, scale=scale, shift=shift, quantize=side.network.quantize)
+        outputs.append(side.network.added_to(x, tokens, last_gate))
     return outputs

@@ -30,8 +30,7 @@ class WanBlock(DiffusionBlock):
         self._qkv = Projection(module.to_q, module.to_k, module.to_v)
         self._out = output_projection(module)
         self._first_norm, self._last_norm = Norm(block.norm1), Norm(block.norm3)
-        self._cross_norm = None if type(block.norm2) is nn.Identity else Norm(block.norm2)
-        self._cross = _CrossAttention(block.attn2)
+        self._cross = _CrossAttention(block.norm2, block.attn2)
         self._network = GeluNetwork(block.ffn)
 
     def forward(
@@ -61,16 +60,13 @@ class WanBlock(DiffusionBlock):
 
         x = as_rows(x)
         _, tokens = self._first_norm(x, scale=scale, shift=shift, quantize=self._qkv.quantize)
-        x, query = self._cross_query(x, self._attend(tokens, rotation), gate)
-        x, tokens = self._last_norm(
-            x,
-            branch=self._cross(query, prompt),
-            scale=last_scale,
-            shift=last_shift,
-            quantize=self._network.quantize,
+        x = self._out.added_to(x, self._attend(tokens, rotation), gate)
+        x = self._cross.added_to(x, prompt)
+        network = self._network
+        _, tokens = self._last_norm(
+            x, scale=last_scale, shift=last_shift, quantize=network.quantize
         )
-        del query
-        return ops.add_gated(x, self._network(tokens, self.dtype), last_gate)
+        return network.added_to(x, tokens, last_gate)
 
     def verify(self, block: Any) -> float:
         probes = self.probes()
@@ -83,26 +79,18 @@ class WanBlock(DiffusionBlock):
         cos, sin = Rotation.of_turns(self.turns(probes, IMAGE_TOKENS).unsqueeze(0))
         return self.compare(block, inputs, rotary_emb=(cos.unsqueeze(2), sin.unsqueeze(2)))
 
-    def _attend(self, tokens: Input, rotation: Rotation) -> Tensor:
+    def _attend(self, tokens: Input, rotation: Rotation) -> Input:
         query, key, value = self._qkv(tokens, self.dtype)
         query, key = self._query_norm.floats(query), self._key_norm.floats(key)
         self.attention.rotate((query, key), None, rotation)
-        return self._out.of_floats(self.attention(query, key, value, None))[0]
-
-    def _cross_query(self, x: Tensor, branch: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream after its first branch, and what it asks of the prompt."""
-        project = self._cross.query
-        if self._cross_norm is None:
-            x = ops.add_gated(x, branch, gate)
-            return x, project.of_floats(x)[0]
-        x, tokens = self._cross_norm(x, branch=branch, gate=gate, quantize=project.quantize)
-        return x, project(tokens, self.dtype)[0]
+        return self._out.prepared(self.attention(query, key, value, None))
 
 
 class _CrossAttention:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, norm: Any, module: Any) -> None:
+        self._norm = None if type(norm) is nn.Identity else Norm(norm)
         self._attention = Attention(module, stock.WanAttention, stock.WanAttnProcessor)
-        self.query, self._query_norm = Projection(module.to_q), Norm(module.norm_q)
+        self._query, self._query_norm = Projection(module.to_q), Norm(module.norm_q)
         self._out = output_projection(module)
         self._of_text = Projection(module.to_k, module.to_v), Norm(module.norm_k)
         self.has_image = module.add_k_proj is not None
@@ -113,8 +101,12 @@ class _CrossAttention:
     def takes(self, prompt: Tensor) -> bool:
         return not self.has_image or prompt.shape[1] > _PROMPT_TOKENS
 
-    def __call__(self, query: Tensor, prompt: Tensor) -> Tensor:
-        query = self._query_norm.floats(query)
+    def added_to(self, x: Tensor, prompt: Tensor) -> Tensor:
+        if self._norm is None:
+            tokens = self._query.prepared(x)
+        else:
+            _, tokens = self._norm(x, quantize=self._query.quantize)
+        query = self._query_norm.floats(self._query(tokens, x.dtype)[0])
         if self.has_image:
             attended = ops.add_gated(
                 self._attend(query, prompt[:, -_PROMPT_TOKENS:], *self._of_text),
@@ -122,7 +114,7 @@ class _CrossAttention:
             )
         else:
             attended = self._attend(query, prompt, *self._of_text)
-        return self._out.of_floats(attended)[0]
+        return self._out.added_to(x, self._out.prepared(attended))
 
     def _attend(self, query: Tensor, source: Tensor, projection: Projection, norm: Norm) -> Tensor:
         key, value = projection.of_floats(source)
