@@ -62,7 +62,7 @@ class Projection:
 
 class _Product:
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self.tensors = [layer._parameters for layer in layers]
+        self.tensors: list[Tensors] = [layer._parameters for layer in layers]
         self._storages: list[Storage | None] = [vars(layer).get("_storage") for layer in layers]
         self._sizes = [layer.out_features for layer in layers]
         self._whole = weakref.ref(merge(layers)) if len(layers) > 1 else None
