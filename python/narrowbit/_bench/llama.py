@@ -23,6 +23,7 @@ Compiled = Literal["yes", "no", "only"]
 _BATCHES = (1, 16)
 _FEW_TOKENS = 8
 _DECODE_SECONDS = 0.8
+_SETTLING_SECONDS = 1.5  # for a GPU to reach its power limit
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Workload:
         return self._now() - start
 
     def prefill_row(self) -> dict[str, Cell]:
+        settled = time.perf_counter() + _SETTLING_SECONDS
+        while self.device.type == "cuda" and self._now() < settled:
+            self.prefill()
         return {"prefill ms": time_eagerly(lambda _: self.prefill(), 1, self.device) / 1e3}
 
     def tokens_per_second(self, batch: int, **options: Any) -> float:

@@ -60,8 +60,8 @@ def gate(
 
     The two are causal language models, diffusion pipelines, images or clips: objects, which are
     left as they were, or paths or hub ids. The report is true if the candidate is within the
-    limits, so `assert narrowbit.gate(model, scheme="fp8")` is a test. A candidate that the gate
-    loads or quantizes is optimized, unless `optimize` is False; an object runs as it is.
+    limits, so `assert narrowbit.gate(model, scheme="fp8")` is a test. A quantized candidate that
+    the gate loads or makes is optimized, unless `optimize` is False; an object runs as it is.
 
     The options are those of `narrowbit gate`. Bad input, or an option that does not apply to what
     is compared, raises `ValueError` or `OSError`. A path ending in `.toml` is a suite, of which

@@ -3,7 +3,9 @@
 import logging
 from typing import Any
 
+from narrowbit._diffusion import denoisers, is_pipeline
 from narrowbit._optimize import is_optimized, optimize_with_report
+from narrowbit._quality.layer_errors import scheme_name
 
 _log = logging.getLogger("narrowbit")
 
@@ -14,11 +16,20 @@ def optimize_by_default(model: Any) -> None:
         _log.info("%s", line)
 
 
-def should_optimize(wish: bool | None, given: Any) -> bool:
+def checked_wish(wish: bool | None, given: Any) -> bool | None:
     """`given` is the caller's own object that the candidate is, which the gate never changes."""
     if given is None:
-        return wish is not False
+        return wish
     if wish not in (None, is_optimized(given)):
         state = "not optimized" if wish else "optimized"
         raise ValueError(f"`optimize` is {wish}, but the candidate is an object that is {state}")
     return False
+
+
+def optimize_candidate(candidate: Any, wish: bool | None) -> None:
+    """A float one only on request, so that a float model against itself scores exactly 0."""
+    if wish is None:
+        models = denoisers(candidate).values() if is_pipeline(candidate) else [candidate]
+        wish = any(map(scheme_name, models))
+    if wish:
+        optimize_by_default(candidate)

@@ -39,7 +39,7 @@ def test_the_verdict_is_the_exit_status(run, models, text, tmp_path):
 
 def test_json_without_a_text(run, models, device):
     options = "--max-tokens", 256, "--json", "--device", device, "--dtype", "fp32"
-    outcome = run("gate", models / "chat", models / "chat", *options, "--no-optimize")
+    outcome = run("gate", models / "chat", models / "chat", *options)
     found = json.loads(outcome.out)
     keys = "passed", "perplexity_ratio", "kl_mean", "top1_agreement"
     assert (outcome.status, *map(found.get, keys)) == (0, True, 1, 0, 1)

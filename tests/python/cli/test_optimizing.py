@@ -36,6 +36,12 @@ def test_gate_runs_the_candidate_fused(run, models):
     assert cases[0]["layers"] == cases[1]["layers"] != []
 
 
+def test_gate_optimizes_a_float_candidate_only_on_request(models):
+    for wish in (None, True):
+        report = narrowbit.gate(models / "llama", models / "llama", **SHORT, optimize=wish)
+        assert report.cases[0].settings["optimized"] == (report["kl_mean"] != 0) == bool(wish)
+
+
 def test_gate_changes_no_object():
     reference, candidate = tiny_model(), narrowbit.quantize(tiny_model(), "int8")
     places = [weight.data_ptr() for weight in reference.parameters()]
@@ -57,9 +63,8 @@ def test_a_suite_says_which_cases_to_optimize(run, models, tmp_path):
     defaults = f"model = '{models / 'llama'}'\nscheme = 'nf4'\nmax_tokens = 32\nwindow = 32"
     cases = "[[case]]\nid = 'a'\n[[case]]\nid = 'b'\noptimize = false"
     (tmp_path / "suite.toml").write_text(f"[defaults]\n{defaults}\n{cases}", encoding="utf-8")
-    for flags, expected in (((), [True, False]), (("--no-optimize",), [False, False])):
-        found = json.loads(run("gate", tmp_path / "suite.toml", "--json", *flags).out)["cases"]
-        assert [case["settings"]["optimized"] for case in found] == expected
+    found = json.loads(run("gate", tmp_path / "suite.toml", "--json").out)["cases"]
+    assert [case["settings"]["optimized"] for case in found] == [True, False]
 
 
 def test_pipelines(run, tmp_path):
@@ -100,6 +105,7 @@ def test_bench_llama(run, flags, rows, device, monkeypatch):
         pytest.skip("compiling takes a minute")
     monkeypatch.setattr(timing, "_SECONDS", 0)
     monkeypatch.setattr(llama, "_DECODE_SECONDS", 0)
+    monkeypatch.setattr(llama, "_SETTLING_SECONDS", 0)
     for size in ("SMALL", "LLAMA_3_1_8B"):
         monkeypatch.setattr(llama, size, llama.Size("tiny", llama.SMALL.config, 32, 4, 8))
     with counting() as steps:

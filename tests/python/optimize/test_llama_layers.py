@@ -141,8 +141,14 @@ def test_copies_are_optimized_and_have_their_own_weights():
         check_both_paths(plain, model)
 
 
-def test_a_deleted_model_is_freed_at_once(device):
-    model = pair(scheme="int8", device=device)[1]
+def test_no_graph_keeps_replaced_or_deleted_weights(device):
+    model = pair(device=device)[1]
+    model.generate(**padded(device=device), max_new_tokens=3)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    narrowbit.quantize(model, "int8")
+    gc.collect()
+    assert weight() is None
+
     model.generate(**padded(device=device), max_new_tokens=3)
     weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
     gc.disable()

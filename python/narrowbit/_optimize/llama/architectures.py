@@ -4,8 +4,18 @@ A probe cannot see what a lookalike does only at distant positions or large valu
 to be listed here as well as pass it.
 """
 
+from typing import Any
+
 from torch import nn
 
+from narrowbit._optimize.matching import require
+
+ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
 _PREFIXES = {
     "llama": "Llama",
     "mistral": "Mistral",
@@ -29,3 +39,23 @@ def has_hooks(module: nn.Module) -> bool:
     """transformers leaves its own in place, idle, after one call that asked for hidden states."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+
+
+def head_norms(attention: Any) -> tuple[Any, ...]:
+    return (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+
+
+def check_layer(layer: Any) -> None:
+    require(is_known(layer, "DecoderLayer"), f"{type(layer).__name__} has no fused form")
+    attention = layer.self_attn
+    norms = [layer.input_layernorm, layer.post_attention_layernorm, *head_norms(attention)]
+    parts = [(attention, "Attention"), (layer.mlp, "MLP")]
+    for part, role in (*parts, *((norm, "RMSNorm") for norm in norms)):
+        require(is_known(part, role), f"it has a {type(part).__name__} for its {role}")
+    require(len({norm.variance_epsilon for norm in norms[2:]}) < 2, "its heads' norms differ")
+    activation = type(layer.mlp.act_fn).__name__
+    require(activation in ACTIVATIONS, f"its activation is {activation}")
+    drops = attention.training and attention.attention_dropout
+    require(not drops, "it is in training mode, with dropout")
+    size = attention.head_dim
+    require(size % 16 == 0 and size <= 256, f"its head size is {size}, not 16, 32, ... or 256")

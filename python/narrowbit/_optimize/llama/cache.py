@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from narrowbit import ops
 
@@ -17,6 +18,14 @@ def capacity_for(length: int, most: int | None) -> int:
     if most is not None:
         wanted = max(min(wanted, most), length)
     return -(-wanted // _GRANULE) * _GRANULE
+
+
+def unused_slot(cache: Any, index: int) -> Any:
+    """A layer of transformers' plain cache that holds nothing, so `update` would only copy."""
+    if type(cache) is not DynamicCache or cache.offloading or index >= len(cache.layers):
+        return None
+    slot = cache.layers[index]
+    return slot if type(slot) is DynamicLayer and not slot.is_initialized else None
 
 
 class LayerCache(NamedTuple):

@@ -24,7 +24,7 @@ class Decoder:
     def __init__(self, model: Any, layers: list[FusedLayer], *, watches: bool) -> None:
         self._model, self._layers, self._watches = model, tuple(layers), watches
         self._stack: StackForward = model.model.forward
-        self._device = layers[0].device
+        self._device: torch.device = layers[0].device
         self._stream = torch.cuda.current_stream(self._device) if self._on_gpu else None
         self.can_run_ahead = self._on_gpu and not follows_length(model.model.rotary_emb)
 
@@ -61,7 +61,6 @@ class Decoder:
         )
         visible = mask.bool()
         setup = Setup(
-            self._layers,
             windows,
             len(prompt),
             not visible.all(),
@@ -69,9 +68,9 @@ class Decoder:
             torch.is_inference_mode_enabled(),
             self._stream and self._stream.cuda_stream,
         )
-        store = self._step.begin(setup, visible, max_length and max_length - 1)
+        store = self._step.begin(self._layers, setup, visible, max_length and max_length - 1)
         inputs = {"attention_mask": mask, "position_ids": positions, "use_cache": False}
-        hidden = self._stack.run(list(self._layers), store, prompt, **inputs, return_dict=True)[0]
+        hidden = self._stack.run(self._layers, store, prompt, **inputs, return_dict=True)[0]
         like = hidden.new_empty(0)
         self._rotations = rotations(base.rotary_emb, like, positions[:, -1:])
         return self._head(hidden[:, -1])

@@ -39,7 +39,7 @@ _stock_sample = GenerationMixin._sample
 
 
 @functools.wraps(_stock_sample)
-def _sample(self: Any, input_ids: Tensor, *arguments: Any, **options: Any) -> Any:
+def _sample(self: Any, input_ids: Any, *arguments: Any, **options: Any) -> Any:
     if (stack := stack_forward(self._modules.get("model"))) is not None:
         try:
             require(not arguments, "its loop was called directly")
@@ -106,7 +106,7 @@ def _generate(model: Any, layers: list[FusedLayer], prompt: Tensor, **options: A
     processors, criteria = options["logits_processor"], options["stopping_criteria"]
     cache_name = _cache_name(options)
     cache, mask = options[cache_name], options.get("attention_mask")
-    calls_user = streamer is not None or any(map(_is_users, (*processors, *criteria)))
+    calls_user = any(map(_is_users, (streamer, *processors, *criteria)))
     with Decoder(model, layers, watches=calls_user) as decoder:
         logits = decoder.prefill(
             prompt,
@@ -135,7 +135,10 @@ def _generate(model: Any, layers: list[FusedLayer], prompt: Tensor, **options: A
 
 
 def _is_users(callback: object) -> bool:
-    is_stock = type(callback).__module__.startswith("transformers.")
+    """Whether it may run code that changes the model."""
+    is_stock = callback is None or type(callback).__module__.startswith(
+        ("transformers.", "narrowbit.")
+    )
     return not is_stock or isinstance(callback, PrefixConstrainedLogitsProcessor)
 
 

@@ -10,18 +10,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from narrowbit import ops
 from narrowbit._optimize.block import FusedBlock
-from narrowbit._optimize.llama.architectures import is_known
-from narrowbit._optimize.llama.cache import LayerCache
-from narrowbit._optimize.matching import require
+from narrowbit._optimize.llama.architectures import ACTIVATIONS, check_layer, head_norms
+from narrowbit._optimize.llama.cache import LayerCache, unused_slot
 from narrowbit._optimize.projection import Projection
 from narrowbit._optimize.verification import STREAM_SCALE, Probes, verify
 
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 _PROBE_TOKENS = 8
 
 
@@ -56,16 +49,23 @@ def normalize(norm: Any, hidden: Residual, quantize: torch.dtype | None) -> tupl
     )
 
 
+def _added(stream: Tensor, projection: Projection, tokens: Any) -> Residual:
+    """A prompt's product of codes makes the sum as it ends, which saves a write and a read."""
+    if stream.dim() == 3 and projection.quantize is not None:
+        return Residual(projection.added_to(stream, tokens))
+    return Residual(stream, projection(tokens, stream.dtype)[0])
+
+
 class FusedLayer(FusedBlock):
     """Is run by the `StackForward` of its model, which keeps the residual sum open."""
 
     def __init__(self, layer: Any) -> None:
-        _check_structure(layer)
+        check_layer(layer)
         attention, mlp = layer.self_attn, layer.mlp
         self._attention = attention
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._head_norms = (attention.q_norm, attention.k_norm) if _has_norms(attention) else None
-        self._activation: Any = _ACTIVATIONS[type(mlp.act_fn).__name__]
+        self._head_norms = head_norms(attention)
+        self._activation: Any = ACTIVATIONS[type(mlp.act_fn).__name__]
         self._rotates = getattr(attention, "use_rope", True)
         self._eager = sys.modules[type(attention).__module__].eager_attention_forward
         self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj)
@@ -105,19 +105,16 @@ class FusedLayer(FusedBlock):
         attention = self._attention
         cache = options.pop("cache" if self._is_renamed else "past_key_values", None)
         stream, (query, key, value) = self._project(hidden)
-        if self._rotates or self._head_norms:
-            self._rotate(query, key, None, *position_embeddings, out=(query, key, None))
-        if (cache := cache if store is None else store) is not None:
-            extras = {"kwargs": options} if self._is_renamed else {}
-            key, value = cache.update(key, value, attention.layer_idx, **extras)
+        cache = cache if store is None else store
+        key, value = self._rotate_and_store(query, key, value, position_embeddings, cache, options)
         if (window := self.window) is not None:
             options["sliding_window"] = window
         implementation = attention.config._attn_implementation
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, self._eager)
         options |= {"dropout": 0.0, "scaling": attention.scaling}
         attended = attend(attention, query, key, value, attention_mask, **options)[0]
-        [branch] = self._out.of_floats(attended.reshape(*stream.shape[:-1], -1))
-        return self._feed_forward(Residual(stream, branch))
+        tokens = self._out.prepared(attended.reshape(*stream.shape[:-1], -1))
+        return self._feed_forward(_added(stream, self._out, tokens))
 
     def decode(
         self, hidden: Residual, cache: LayerCache, at: Position, window: int | None
@@ -139,8 +136,7 @@ class FusedLayer(FusedBlock):
             cache_scales=cache.scales,
             quantize=self._out.quantize,
         )
-        [branch] = self._out(attended, self.dtype)
-        return self._feed_forward(Residual(stream, branch))
+        return self._feed_forward(_added(stream, self._out, attended))
 
     def _project(self, hidden: Residual) -> tuple[Tensor, list[Tensor]]:
         """From [batch, tokens, n], or [batch, n] for one token, to [batch, heads, tokens, size]."""
@@ -150,12 +146,29 @@ class FusedLayer(FusedBlock):
             return stream, [part.view(part.shape[0], -1, 1, self.head_size) for part in parts]
         return stream, [part.unflatten(2, (-1, self.head_size)).transpose(1, 2) for part in parts]
 
+    def _rotate_and_store(
+        self, query: Tensor, key: Tensor, value: Tensor, angles: Any, cache: Any, options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Rotates `query` in place, and returns all the keys and values that it may attend to."""
+        index = self._attention.layer_idx
+        if (slot := unused_slot(cache, index)) is not None:
+            slot.lazy_initialization(key, value)
+            slot.keys, slot.values = key.new_empty(key.shape), value.new_empty(value.shape)
+            self._rotate(query, key, value, *angles, out=(query, slot.keys, slot.values))
+            return slot.keys, slot.values
+        if self._rotates or self._head_norms:
+            self._rotate(query, key, None, *angles, out=(query, key, None))
+        if cache is not None:
+            extras = {"kwargs": options} if self._is_renamed else {}
+            key, value = cache.update(key, value, index, **extras)
+        return key, value
+
     def _rotate(
         self, query: Tensor, key: Tensor, value: Any, cos: Any, sin: Any, **destination: Any
     ) -> None:
         if not self._rotates:
             cos = sin = None
-        if (norms := self._head_norms) is not None:
+        if norms := self._head_norms:
             destination["norms"] = norms[0].weight, norms[1].weight
             destination["eps"] = norms[0].variance_epsilon
         ops.rotate_heads(query, key, value, cos, sin, pairing="halves", **destination)
@@ -165,7 +178,7 @@ class FusedLayer(FusedBlock):
         gate, up = self._gate_up(tokens, self.dtype)
         tokens = ops.activate(gate, self._activation, times=up, quantize=self._down.quantize)
         del gate, up  # the largest tensors of a prefill
-        return Residual(stream, self._down(tokens, self.dtype)[0])
+        return _added(stream, self._down, tokens)
 
     def verify(self, layer: Any) -> float:
         def original(hidden: Tensor, cos: Tensor, sin: Tensor) -> Any:
@@ -178,25 +191,3 @@ class FusedLayer(FusedBlock):
         hidden = probes.normal(1, _PROBE_TOKENS, self.width, scale=STREAM_SCALE)
         angles = probes.normal(1, _PROBE_TOKENS, self.head_size // 2).repeat(1, 1, 2)
         return verify(original, fused, hidden, angles.cos(), angles.sin())
-
-
-def _has_norms(attention: Any) -> bool:
-    return "q_norm" in attention._modules
-
-
-def _check_structure(layer: Any) -> None:
-    require(is_known(layer, "DecoderLayer"), f"{type(layer).__name__} has no fused form")
-    attention = layer.self_attn
-    norms = [layer.input_layernorm, layer.post_attention_layernorm]
-    parts = [(attention, "Attention"), (layer.mlp, "MLP")]
-    if is_known(attention, "Attention") and _has_norms(attention):
-        norms += [attention.q_norm, attention.k_norm]
-    for part, role in (*parts, *((norm, "RMSNorm") for norm in norms)):
-        require(is_known(part, role), f"it has a {type(part).__name__} for its {role}")
-    require(len({norm.variance_epsilon for norm in norms[2:]}) < 2, "its heads' norms differ")
-    activation = type(layer.mlp.act_fn).__name__
-    require(activation in _ACTIVATIONS, f"its activation is {activation}")
-    drops = attention.training and attention.attention_dropout
-    require(not drops, "it is in training mode, with dropout")
-    size = attention.head_dim
-    require(size % 16 == 0 and size <= 256, f"its head size is {size}, not 16, 32, ... or 256")

@@ -76,7 +76,7 @@ class _Mailbox:
     """Brings a step's outcome to the host, without waiting for work that was queued after it."""
 
     def __init__(self, prompt: Tensor) -> None:
-        pinned = {"device": "cpu", "pin_memory": prompt.is_cuda}
+        pinned: dict[str, Any] = {"device": "cpu", "pin_memory": prompt.is_cuda}
         self._tokens = torch.empty(len(prompt), dtype=torch.int64, **pinned)
         self._finished = torch.empty(len(prompt), dtype=torch.bool, **pinned)
         self._arrival = torch.cuda.Event() if prompt.is_cuda else None

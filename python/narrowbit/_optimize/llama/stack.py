@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -41,7 +41,7 @@ class StackForward:
         is_recorded = any(options.get(name, getattr(model.config, name)) for name in _RECORDED)
         if not is_plain_call() or is_recorded or torch.is_grad_enabled():
             return type(model).forward(model, *arguments, **options)
-        return self.run(self.layers(), None, *arguments, **options)
+        return self.run(model.layers, None, *arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StackForward, (self._model(), self.cache_dtype)
@@ -54,11 +54,9 @@ class StackForward:
     def layers(self) -> list[Any]:
         """Each layer's `FusedLayer`, or the layer itself where that has to be called."""
         model = self._model()
-        used = list(model.layers)[: model.config.num_hidden_layers]
-        with _MATCHING:
-            return [_fused(layer) or layer for layer in used]
+        return [_fused(layer) or layer for layer in model.layers][: model.config.num_hidden_layers]
 
-    def run(self, layers: list[Any], store: Any, /, *arguments: Any, **options: Any) -> Any:
+    def run(self, layers: Iterable[Any], store: Any, /, *arguments: Any, **options: Any) -> Any:
         """With a `store` for their keys and values, all of `layers` have to be fused."""
         model = self._model()
         stand_in = object.__new__(type(model))
@@ -86,12 +84,16 @@ def stack_forward(model: object) -> StackForward | None:
 
 def _fused(layer: nn.Module) -> FusedLayer | None:
     forward = fused_forward(layer)
-    if forward is None or vars(layer).get("forward") is not forward or has_hooks(layer):
+    is_in_place = vars(layer).get("forward") is forward
+    if forward is None or not is_in_place or has_hooks(layer):
         return None
-    return cast(FusedLayer | None, forward.form())
+    with _MATCHING:
+        return cast(FusedLayer | None, forward.form())
 
 
 def _run_layer(layer: Any, store: Any, hidden: Residual | Tensor, **options: Any) -> Any:
+    if isinstance(layer, nn.Module):  # looked at only now, while a GPU works on the last one
+        layer = _fused(layer) or layer
     if not isinstance(layer, FusedLayer):
         return layer(hidden.total() if isinstance(hidden, Residual) else hidden, **options)
     if isinstance(hidden, Tensor):

@@ -1,6 +1,8 @@
 """The layers' work for one token of each sequence, on tensors that stay where they are."""
 
-from typing import NamedTuple
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +13,8 @@ from narrowbit._optimize.llama.layer import FusedLayer, Position, Residual
 
 
 class Setup(NamedTuple):
-    """All that a graph depends on, but the capacity. A layer that changes gets a new object."""
+    """What a graph depends on, besides the layers and the capacity."""
 
-    layers: tuple[FusedLayer, ...]
     windows: tuple[int | None, ...]
     batch: int
     is_padded: bool
@@ -30,14 +31,20 @@ class Step:
         self.cache: StaticCache | None = None
         self._replayer: Replayer[Residual] = Replayer(device)
         self._setup: Setup | None = None
+        # A layer that changes gets a new object. Between calls, the old one's weights may go.
+        self._layers: list[weakref.ref[FusedLayer]] = []
 
-    def begin(self, setup: Setup, mask: Tensor, most: int | None) -> StaticCache:
+    def begin(
+        self, layers: Sequence[FusedLayer], setup: Setup, mask: Tensor, most: int | None
+    ) -> StaticCache:
         """Returns the cache for a prompt with this mask. It will never need over `most` tokens."""
         self._length, self._most = mask.shape[1], most
         capacity = capacity_for(self._length, most)
-        if self.cache is None or (setup, capacity) != (self._setup, self.cache.capacity):
+        is_same = setup == self._setup and [layer() for layer in self._layers] == list(layers)
+        if self.cache is None or not is_same or capacity != self.cache.capacity:
             self.release()
-            self.cache = self._allocate(setup, capacity)
+            self.use(layers)
+            self.cache = self._allocate(layers, setup, capacity)
             self._setup = setup
         self._counters[0], self._counters[1] = self._length - 1, self._length
         if self._mask is not None:
@@ -45,12 +52,10 @@ class Step:
             self._mask[:, self._length :] = True
         return self.cache
 
-    def use(self, layers: tuple[FusedLayer, ...]) -> None:
-        """For layers of the same sizes, whose weights may have been replaced."""
-        assert self._setup is not None
-        if layers != self._setup.layers:
-            self._setup = self._setup._replace(layers=layers)
-            self._replayer.forget()
+    def use(self, layers: Sequence[FusedLayer]) -> None:
+        """They have to fit the cache, and the caller keeps them alive."""
+        self._layers = [weakref.ref(layer) for layer in layers]
+        self._replayer.forget()
 
     def release(self) -> None:
         self._replayer.forget()
@@ -73,13 +78,13 @@ class Step:
         cos, sin = self._rotation
         at = Position(cos, sin, self._counters[0, :1], self._counters[1, :1], self._mask)
         hidden = Residual(self._embeddings)
-        layers = zip(self._setup.layers, self.cache.layers, self._setup.windows, strict=True)
+        layers = zip(self._layers, self.cache.layers, self._setup.windows, strict=True)
         for layer, cache, window in layers:
-            hidden = layer.decode(hidden, cache, at, window)
+            hidden = cast(FusedLayer, layer()).decode(hidden, cache, at, window)
         return hidden
 
-    def _allocate(self, setup: Setup, capacity: int) -> StaticCache:
-        first, batch = setup.layers[0], setup.batch
+    def _allocate(self, layers: Sequence[FusedLayer], setup: Setup, capacity: int) -> StaticCache:
+        first, batch = layers[0], setup.batch
         self._embeddings = torch.empty(batch, first.width, dtype=first.dtype, device=self.device)
         self._rotation = self._embeddings.new_empty(2, batch, 1, first.head_size)
         # The start and the length, each on a multiple of 16 bytes.
@@ -87,7 +92,7 @@ class Step:
         self._mask: Tensor | None = None
         if setup.is_padded:
             self._mask = self._embeddings.new_empty(batch, capacity, dtype=torch.bool)
-        heads = [(layer.key_heads, layer.head_size) for layer in setup.layers]
+        heads = [(layer.key_heads, layer.head_size) for layer in layers]
         return StaticCache(heads, batch, capacity, setup.cache_dtype, self.device)
 
     def _grow(self, cache: StaticCache) -> None:

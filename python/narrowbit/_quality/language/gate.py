@@ -15,7 +15,7 @@ from narrowbit._quality.language import figures, scoring
 from narrowbit._quality.language import text as texts
 from narrowbit._quality.language.contenders import Contender, Quantization, common_device
 from narrowbit._quality.language.windows import WINDOW
-from narrowbit._quality.optimizing import optimize_by_default, should_optimize
+from narrowbit._quality.optimizing import checked_wish, optimize_candidate
 from narrowbit._quality.results import Case, Setting
 
 MAX_TOKENS = 8192
@@ -45,7 +45,7 @@ def gate_language(
 ) -> Case:
     """Takes a `candidate` or a `scheme`. Whatever can be checked is, before weights are read."""
     seed = _checked_seed(seeds, text)
-    optimize = should_optimize(optimize, candidate if isinstance(candidate, nn.Module) else None)
+    optimize = checked_wish(optimize, candidate if isinstance(candidate, nn.Module) else None)
     choices = {"skip": skip, "include": include, "attention": attention}
     recipe = None if scheme is None else Quantization.checked(scheme, calibration, choices)
     text_name, content = (
@@ -81,8 +81,7 @@ def gate_language(
         settings["seeds"] = [seed]
 
     with scoring.running(reference), scoring.running(candidate):
-        if optimize:
-            optimize_by_default(candidate)
+        optimize_candidate(candidate, optimize)
         layers = scoring.warm_up(reference, candidate, windows)
         scores, reference_cost, candidate_cost = scoring.score(
             reference, candidate, windows, progress

@@ -11,7 +11,7 @@ import torch
 from narrowbit._calibration import Progress
 from narrowbit._diffusion import is_pipeline
 from narrowbit._optimize import is_optimized
-from narrowbit._quality.optimizing import optimize_by_default, should_optimize
+from narrowbit._quality.optimizing import checked_wish, optimize_candidate
 from narrowbit._quality.results import Case, Setting
 from narrowbit._quality.visual import pipelines
 from narrowbit._quality.visual.frames import Frames, is_clip, size_of
@@ -63,7 +63,7 @@ def gate_pipelines(
         quantization = plan_quantization(scheme, skip, include, attention, calibration)
     width, height = size or (None, None)
     settings = RenderSettings(width, height, steps, frames, dict(options or {}))
-    optimize = should_optimize(optimize, candidate if is_pipeline(candidate) else None)
+    optimize = checked_wish(optimize, candidate if is_pipeline(candidate) else None)
     sources = [reference] if candidate is None else [reference, candidate]
     placement = pipelines.choose_placement(sources, device, dtype, offload)
     lpips = Lpips(backbone, backbone_weights, full_resolution)
@@ -93,8 +93,7 @@ def gate_pipelines(
             placement.release()
             progress("Loading the candidate", 0, 0)
             pipeline = placement.open(candidate)
-        if optimize:
-            optimize_by_default(pipeline)
+        optimize_candidate(pipeline, optimize)
         runner = Runner(pipeline, jobs, "Rendering the candidate", progress)
         for output in runner.outputs():
             shelf.put("candidate", output)

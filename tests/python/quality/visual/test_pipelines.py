@@ -69,7 +69,7 @@ def test_each_family_goes_through_the_gate(family, device, tmp_path):
 
 
 def test_a_pipeline_against_itself_scores_zero(flux, device):
-    case = gate(flux, flux, device=device, prompts=None, optimize=False)
+    case = gate(flux, flux, device=device, prompts=None)
     assert (figures_of(case)["lpips"], len(case.samples), case.layers) == (0, 4, ())
     assert case.settings["quantized"].startswith("0.0%")
 
