@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import narrowbit
 from narrowbit._optimize.llama import cache, decoder
@@ -113,6 +114,34 @@ def test_prompts_of_one_token_and_masks_with_holes(models, device):
 )
 def test_other_options_take_transformers_loop(models, inputs, options):
     same_tokens(models, inputs, is_fast=False, **options)
+
+
+@pytest.mark.parametrize("order", [[1, 0], [0]], ids=["reversed", "dropped"])
+def test_rearranged_layers_take_transformers_loop(models, inputs, order):
+    for model in models:
+        model.model.layers = torch.nn.ModuleList(model.model.layers[index] for index in order)
+    same_tokens(models, inputs, is_fast=False)
+
+
+@pytest.mark.parametrize("name", ["mine", "sdpa"])
+def test_an_attention_function_of_the_users_applies(models, inputs, name, monkeypatch):
+    def sharper(*arguments, scaling, **options):
+        return sdpa_attention_forward(*arguments, scaling=4 * scaling, **options)
+
+    before = same_tokens(models, inputs)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, sharper)
+    for model in models:
+        model.config._attn_implementation = name
+    assert not torch.equal(same_tokens(models, inputs, is_fast=False), before)
+
+
+def test_norms_in_another_dtype_than_the_embeddings(inputs, device):
+    models = pair(scheme="int8-weight", device=device, dtype=torch.bfloat16)
+    for model in models:
+        for name, module in model.named_modules():
+            if name.endswith(("norm", "lm_head")):
+                module.float()
+    same_tokens(models, inputs, is_fast=False)
 
 
 def test_embeddings_for_a_prompt_take_transformers_loop(models, device):

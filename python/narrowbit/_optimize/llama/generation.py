@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from narrowbit._attention.models import IMPLEMENTATION
 from narrowbit._optimize.llama.architectures import has_hooks, is_known
 from narrowbit._optimize.llama.decoder import Decoder
 from narrowbit._optimize.llama.layer import FusedLayer
@@ -35,6 +36,7 @@ _BYPASSED_METHODS = (
     "_update_model_kwargs_for_generation",
     "_prefill",
 )
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", IMPLEMENTATION)
 _stock_sample = GenerationMixin._sample
 
 
@@ -45,7 +47,7 @@ def _sample(self: Any, input_ids: Any, *arguments: Any, **options: Any) -> Any:
             require(not arguments, "its loop was called directly")
             layers = stack.layers()
             _check_model(self, layers, input_ids)
-            _check_call(input_ids, **options)
+            _check_call(input_ids, len(layers), **options)
         except MismatchError as why:
             # Only there does more than speed differ from what was asked for.
             level = logging.INFO if stack.cache_dtype is None else logging.WARNING
@@ -67,11 +69,22 @@ def _check_model(model: Any, layers: list[Any], prompt: Tensor) -> None:
     is_fused = layers and all(isinstance(layer, FusedLayer) for layer in layers)
     require(is_fused, "not every layer is fused")
     require({layer.device for layer in layers} == {prompt.device}, "it uses several devices")
-    require(len({layer.dtype for layer in layers}) == 1, "its layers differ in dtype")
+    dtypes = {layer.dtype for layer in layers}
+    dtypes |= {weight.dtype for weight in model.model.embed_tokens.parameters()}
+    require(len(dtypes) == 1, "its layers differ in dtype")
+    is_in_order = [layer.index for layer in layers] == list(range(model.config.num_hidden_layers))
+    require(is_in_order, "its layers were reordered, repeated or dropped")
+    # Decoding has its own attention, which can stand in only for the ordinary one.
+    name = model.config._attn_implementation or "eager"
+    is_ordinary = name in _ATTENTIONS or name.startswith("flash_attention_")
+    is_ordinary = is_ordinary and all(_is_stock(layer.attention_function()) for layer in layers)
+    require(is_ordinary, f"its attention function, {name!r}, is not a known one")
 
 
 def _check_call(
     prompt: Tensor,
+    depth: int,
+    /,
     *,
     generation_config: Any,
     logits_processor: Any,
@@ -86,15 +99,20 @@ def _check_call(
         require(not getattr(generation_config, name, None), f"it was given `{name}`")
     for name, value in inputs.items():
         require(value is None or value is False or name in _INPUTS, f"it was given `{name}`")
-    cache = inputs.get(_cache_name(inputs))
+    cache: Any = inputs.get(_cache_name(inputs))
     is_own = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
     require(is_own and inputs.get("use_cache"), "it was given a cache, or told to use none")
+    require(len(cache.layers) == depth, "its configuration lists other layers than it has")
     require(prompt.numel(), "the prompt is empty")
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     shapes = prompt.shape, (1, prompt.shape[1])
     fits = positions is not None and positions.shape in shapes and positions.device == prompt.device
     fits = fits and (mask is None or (mask.shape, mask.device) == (prompt.shape, prompt.device))
     require(fits, "the mask or the positions differ from the prompt in shape or device")
+
+
+def _is_stock(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(("transformers.", "narrowbit."))
 
 
 def _cache_name(inputs: dict[str, Any]) -> str:
@@ -136,9 +154,7 @@ def _generate(model: Any, layers: list[FusedLayer], prompt: Tensor, **options: A
 
 def _is_users(callback: object) -> bool:
     """Whether it may run code that changes the model."""
-    is_stock = callback is None or type(callback).__module__.startswith(
-        ("transformers.", "narrowbit.")
-    )
+    is_stock = callback is None or _is_stock(type(callback))
     return not is_stock or isinstance(callback, PrefixConstrainedLogitsProcessor)
 
 

@@ -67,7 +67,7 @@ class FusedLayer(FusedBlock):
         self._head_norms = head_norms(attention)
         self._activation: Any = ACTIVATIONS[type(mlp.act_fn).__name__]
         self._rotates = getattr(attention, "use_rope", True)
-        self._eager = sys.modules[type(attention).__module__].eager_attention_forward
+        self._modeling = sys.modules[type(attention).__module__]
         self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj)
         self._out = Projection(attention.o_proj)
         self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
@@ -84,6 +84,15 @@ class FusedLayer(FusedBlock):
     def forward(self, *arguments: Any, **options: Any) -> Any:
         """A layer is called by itself for the sake of hooks or gradients, so as it always was."""
         return NotImplemented
+
+    def attention_function(self) -> Any:
+        name = self._attention.config._attn_implementation
+        return ALL_ATTENTION_FUNCTIONS.get_interface(name, self._modeling.eager_attention_forward)
+
+    @property
+    def index(self) -> int:
+        """Its place in a cache."""
+        return int(self._attention.layer_idx)
 
     @property
     def window(self) -> int | None:
@@ -109,10 +118,10 @@ class FusedLayer(FusedBlock):
         key, value = self._rotate_and_store(query, key, value, position_embeddings, cache, options)
         if (window := self.window) is not None:
             options["sliding_window"] = window
-        implementation = attention.config._attn_implementation
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, self._eager)
         options |= {"dropout": 0.0, "scaling": attention.scaling}
-        attended = attend(attention, query, key, value, attention_mask, **options)[0]
+        attended = self.attention_function()(
+            attention, query, key, value, attention_mask, **options
+        )[0]
         tokens = self._out.prepared(attended.reshape(*stream.shape[:-1], -1))
         return self._feed_forward(_added(stream, self._out, tokens))
 
@@ -150,8 +159,7 @@ class FusedLayer(FusedBlock):
         self, query: Tensor, key: Tensor, value: Tensor, angles: Any, cache: Any, options: Any
     ) -> tuple[Tensor, Tensor]:
         """Rotates `query` in place, and returns all the keys and values that it may attend to."""
-        index = self._attention.layer_idx
-        if (slot := unused_slot(cache, index)) is not None:
+        if (slot := unused_slot(cache, self.index)) is not None:
             slot.lazy_initialization(key, value)
             slot.keys, slot.values = key.new_empty(key.shape), value.new_empty(value.shape)
             self._rotate(query, key, value, *angles, out=(query, slot.keys, slot.values))
@@ -160,7 +168,7 @@ class FusedLayer(FusedBlock):
             self._rotate(query, key, None, *angles, out=(query, key, None))
         if cache is not None:
             extras = {"kwargs": options} if self._is_renamed else {}
-            key, value = cache.update(key, value, index, **extras)
+            key, value = cache.update(key, value, self.index, **extras)
         return key, value
 
     def _rotate(

@@ -92,18 +92,18 @@ def _fused(layer: nn.Module) -> FusedLayer | None:
 
 
 def _run_layer(layer: Any, store: Any, hidden: Residual | Tensor, **options: Any) -> Any:
-    if isinstance(layer, nn.Module):  # looked at only now, while a GPU works on the last one
-        layer = _fused(layer) or layer
-    if not isinstance(layer, FusedLayer):
-        return layer(hidden.total() if isinstance(hidden, Residual) else hidden, **options)
     if isinstance(hidden, Tensor):
         hidden = Residual(hidden.contiguous())
-    if not _is_beside(hidden.stream, layer):
+    # A layer is looked at only now, while a GPU works on the last one.
+    fused = layer if isinstance(layer, FusedLayer) else _fused(layer)
+    if fused is not None and _is_beside(hidden.stream, fused):
+        return fused(hidden, store=store, **options)
+    if layer is fused:
         raise ValueError(
-            f"the hidden states are {hidden.stream.dtype} on {hidden.stream.device}, "
-            f"but the layers need {layer.dtype} on {layer.device}"
+            f"generate: the embeddings are {hidden.stream.dtype} on {hidden.stream.device}, "
+            f"but the optimized layers need {layer.dtype} on {layer.device}"
         )
-    return layer(hidden, store=store, **options)
+    return layer(hidden.total(), **options)
 
 
 def _is_beside(tensor: Tensor, other: Tensor | FusedLayer) -> bool:
