@@ -47,19 +47,25 @@ class FusedForward:
     """Is an attribute of the block, since diffusers' hooks know blocks by their exact class."""
 
     # `functools.wraps`, with which hooks wrap this, would copy a `__dict__`.
-    __slots__ = ("_block", "_form", "_kind", "_original", "_problem", "_snapshot", "_verified")
+    __slots__ = ("_block", "_form", "_kind", "_members", "_problem", "_snapshot", "_verified")
 
     def __init__(self, block: nn.Module, kind: type[FusedBlock]) -> None:
         # A cycle would keep a deleted model's weights until the next collection.
         self._block: Callable[[], Any] = weakref.ref(block)
         self._kind = kind
-        self._original = type(block).forward
+        self._members = type(block), vars(type(block))
         self.release()
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         block = self._block()
+        if block is None:
+            raise RuntimeError(
+                "this is a shallow copy of an optimized block that is gone; use copy.deepcopy"
+            )
         if torch.compiler.is_compiling():  # it cannot look a method up on diffusers' classes
-            return self._original(block, *arguments, **options)
+            owner, members = self._members
+            if type(block) is owner and "forward" in members:
+                return members["forward"](block, *arguments, **options)
         if is_plain_call() and (form := self.form()) and not self._needs_grad(arguments, options):
             result = form.forward(block, *arguments, **options)
             if result is not NotImplemented:
@@ -77,9 +83,8 @@ class FusedForward:
         return inspect.signature(type(block).forward.__get__(block))
 
     def problem(self) -> str | None:
-        """Why the block runs unfused in its present state."""
-        if self._problem is not None:
-            self.release()  # the cause may have been one of the block's own hooks
+        """Why the block runs unfused, found anew, as a snapshot cannot see every patch."""
+        self.release()
         self.form()
         return self._problem
 

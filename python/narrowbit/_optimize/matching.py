@@ -1,5 +1,7 @@
 """What a block has to be like before anything may compute in its place."""
 
+import functools
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,6 +33,18 @@ def has_own_forward(module: nn.Module) -> bool:
     return not (is_bound and getattr(own, "__func__", None) is type(module).forward)
 
 
+def classes_of(kind: type) -> list[type]:
+    """Those that can say what a module computes."""
+    return [base for base in kind.__mro__ if base not in (nn.Module, object)]
+
+
+@functools.cache
+def helper_methods(kind: type) -> frozenset[str]:
+    """The private methods, which its forward may call."""
+    members = (member for base in classes_of(kind) for member in vars(base).items())
+    return frozenset(name for name, own in members if name[0] == "_" and inspect.isfunction(own))
+
+
 def require_plain(block: nn.Module) -> None:
     """Nothing may depend on the calls of the block's parts, and its tensors must stay in place."""
     for name, module in block.named_modules():
@@ -41,6 +55,7 @@ def require_plain(block: nn.Module) -> None:
         require(not is_offloaded, "it is offloaded")
         require("_is_fsdp_managed_module" not in own, "it is sharded")
         require("base_layer" not in module._modules, "it has adapters")
+        require(helper_methods(type(module)).isdisjoint(own), "one of its methods was replaced")
         if module is block:
             continue
         require(not _has_hooks(module), f"`{name}` has a hook")

@@ -4,6 +4,7 @@ Each parameter keeps its identity, shape and values. It gets a storage object of
 part of the common memory, so whatever saves or copies it sees an ordinary tensor.
 """
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -25,6 +26,16 @@ _ROW_MULTIPLE = 8
 class Whole(dict[str, Any]):
     """The tensors of the one layer that several make up. Only their parameters keep it alive."""
 
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self._layers = [weakref.ref(layer) for layer in layers]
+
+    def serves_others(self, layers: Sequence[nn.Linear]) -> bool:
+        """Whether it is intact, and has a layer that is not among these."""
+        own = [layer() for layer in self._layers]
+        is_intact = all(layer is not None and _whole_of(layer.weight) is self for layer in own)
+        return is_intact and not set(own) <= set(layers)
+
 
 def mergeable_runs(layers: Sequence[nn.Linear]) -> list[list[nn.Linear]]:
     """Splits the layers, in order, wherever one product would not be exact."""
@@ -34,7 +45,7 @@ def mergeable_runs(layers: Sequence[nn.Linear]) -> list[list[nn.Linear]]:
     runs: list[list[nn.Linear]] = []
     last = None
     for layer in layers:
-        kind = _kind(layer) if len(layers) > 1 else None
+        kind = None if len(layers) == 1 or _is_taken(layer, layers) else _kind(layer)
         if kind is None or kind != last:
             runs.append([])
         runs[-1].append(layer)
@@ -46,9 +57,9 @@ def merge(layers: Sequence[nn.Linear]) -> Whole:
     """For one of `mergeable_runs`. Layers that are merged already are not copied again."""
     names = [name for name in _BY_ROW if layers[0]._parameters.get(name) is not None]
     parts = {name: [layer.get_parameter(name) for layer in layers] for name in names}
-    whole = getattr(layers[0].weight.untyped_storage(), "_whole", None)
+    whole = _whole_of(layers[0].weight)
     if whole is None or not all(_make_up(whole.get(name), parts[name]) for name in names):
-        whole = Whole()
+        whole = Whole(layers)
         with torch.inference_mode(layers[0].weight.is_inference()), torch.no_grad():
             for name in names:
                 whole[name] = _join(parts[name], whole)
@@ -61,25 +72,42 @@ def merge(layers: Sequence[nn.Linear]) -> Whole:
 def separate(layer: nn.Linear) -> None:
     """A layer whose partners were replaced would otherwise keep their memory in use."""
     for tensor in layer.parameters():
-        if hasattr(tensor.untyped_storage(), "_whole"):
+        if (whole := _whole_of(tensor)) is None:
+            continue
+        if _is_shared(tensor):  # which has moved it to memory of its own
+            del vars(tensor.untyped_storage())["_whole"]
+        elif not whole.serves_others([layer]):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
+
+
+def _whole_of(tensor: Tensor) -> Whole | None:
+    return getattr(tensor.untyped_storage(), "_whole", None)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    """With other processes."""
+    return tensor.is_cpu and tensor.untyped_storage().is_shared()
+
+
+def _is_taken(layer: nn.Linear, layers: Sequence[nn.Linear]) -> bool:
+    """Two blocks that share a layer would take it from each other on every call."""
+    wholes = map(_whole_of, layer.parameters())
+    return any(whole is not None and whole.serves_others(layers) for whole in wholes)
 
 
 def _kind(layer: nn.Linear) -> Hashable | None:
     """Equal for layers that can be merged, and None for one that has to run alone."""
     tensors = dict(layer.named_parameters())
-    is_in_use_elsewhere = layer.weight.is_cpu and layer.weight.is_shared()
-    if layer.out_features % _ROW_MULTIPLE or layer.weight.numel() == 0 or is_in_use_elsewhere:
+    if layer.out_features % _ROW_MULTIPLE or layer.weight.numel() == 0 or _is_shared(layer.weight):
         return None
     layout = [(name, t.dtype, t.device, t.is_inference()) for name, t in tensors.items()]
     if not isinstance(layer, QuantizedLinear):
         return layer.in_features, *layout
-    scale = layer._parameters["input_scale"]
-    # A change to an inference tensor leaves no trace.
-    if not _ends_on_whole_scales(layer) or (scale is not None and scale.is_inference()):
+    # Equal static scales can come to differ without a trace.
+    if layer.scheme.activations == "static" or not _ends_on_whole_scales(layer):
         return None
-    return layer.in_features, layer.scheme, None if scale is None else scale.item(), *layout
+    return layer.in_features, layer.scheme, *layout
 
 
 def _ends_on_whole_scales(layer: QuantizedLinear) -> bool:

@@ -15,15 +15,16 @@ from tiny_models import relative_error
 
 _WIDTH = 128
 _SIZES = (256, 128, 128)
+_NEVER_MERGED = ("nf4", "fp4", "int8-static", "fp8-static")
 _PER_TENSOR = eight_bit_scheme(torch.float8_e4m3fn, "tensor", "token")
 
 
-def make_layers(schemes, sizes=_SIZES, device="cpu", scales=(0.03, 0.03, 0.03)):
+def make_layers(schemes, sizes=_SIZES, device="cpu"):
     layers = nn.ModuleList()
-    for scheme, size, scale in zip(schemes, sizes, scales, strict=True):
+    for scheme, size in zip(schemes, sizes, strict=True):
         layer = nn.Linear(_WIDTH, size, device=device)
         if scheme is not None:
-            scale = scale if "static" in str(getattr(scheme, "name", scheme)) else None
+            scale = 0.03 if "static" in str(getattr(scheme, "name", scheme)) else None
             layer = QuantizedLinear.from_float(layer, scheme, input_scale=scale)
         layers.append(layer)
     return layers.requires_grad_(False)
@@ -49,7 +50,7 @@ def test_one_product_and_the_same_state(scheme, device):
     layers = make_layers([scheme] * 3, device=device)
     before, parameters = saved(layers), list(layers.parameters())
     projection = Projection(*layers)
-    assert products(projection, layers) == (3 if scheme in ("nf4", "fp4") else 1)
+    assert products(projection, layers) == (3 if scheme in _NEVER_MERGED else 1)
     assert projection.quantize == (SCHEMES[scheme].dtype if scheme in ("int8", "fp8") else None)
     assert saved(layers) == before
     assert all(old is new for old, new in zip(parameters, layers.parameters(), strict=True))
@@ -63,7 +64,6 @@ def test_one_product_and_the_same_state(scheme, device):
         ([_PER_TENSOR] * 3, {}, 3, True),
         (["fp8"] * 3, {"sizes": (128, 128, 12)}, 2, True),
         (["fp8-block"] * 3, {"sizes": (104, 104, 128)}, 3, False),
-        (["int8-static"] * 3, {"scales": (0.03, 0.03, 0.05)}, 2, False),
     ],
 )
 def test_layers_that_run_apart(schemes, options, count, shares_codes):
@@ -97,13 +97,21 @@ def test_there_is_one_copy_for_as_long_as_the_layers_use_it(device):
     assert products(projection, layers) == 3
 
 
-def test_static_scales_that_come_to_differ():
-    layers = make_layers(["fp8-static"] * 3)
-    projection, snapshot = Projection(*layers), Snapshot(layers)
-    layers.load_state_dict(make_layers(["fp8-static"] * 3, scales=(0.1, 0.03, 0.03)).state_dict())
-    assert not snapshot.is_current()
-    assert products(projection, layers) == 3
-    assert products(Projection(*layers), layers) == 2
+def test_a_layer_that_two_projections_share_stays_where_it_is():
+    first, second = make_layers([None] * 3), make_layers([None] * 3)
+    second[0] = first[0]
+    projection, snapshot = Projection(*first), Snapshot(first)
+    assert products(Projection(*second), second) == 2
+    assert snapshot.is_current()
+    assert products(projection, first) == 1
+
+
+def test_memory_that_is_shared_with_other_processes_stays_so():
+    layers = make_layers([None] * 3)
+    merged = Projection(*layers)._products[0]._whole
+    assert products(Projection(*layers.share_memory()), layers) == 3
+    assert all(parameter.is_shared() for parameter in layers.parameters())
+    assert merged() is None
 
 
 def test_layers_that_were_made_in_inference_mode():

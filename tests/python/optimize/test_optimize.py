@@ -16,7 +16,6 @@ from diffusers.models.transformers import transformer_flux
 import narrowbit
 from narrowbit import ops
 from narrowbit._optimize import is_optimized, optimize_with_report
-from narrowbit._optimize.block import fused_forward
 from optimize.diffusion_blocks import KINDS, FusedCalls, flat, keywords_for, make_block, original
 from tiny_models import relative_error, tiny_model, token_ids
 
@@ -59,12 +58,11 @@ def test_bad_arguments():
 
 
 def test_optimizing_twice_changes_nothing(model, caplog):
-    form, state = fused_forward(model[0]).form(), torch.get_rng_state()
+    addresses, state = [p.data_ptr() for p in model.parameters()], torch.get_rng_state()
     with caplog.at_level("INFO", logger="narrowbit"):
         narrowbit.optimize(model)
     assert caplog.messages == ["Fused and verified 1 block: 0"]
-    assert fused_forward(model[0]).form() is form
-    form.verify(model[0])
+    assert [p.data_ptr() for p in model.parameters()] == addresses
     assert torch.equal(torch.get_rng_state(), state)
     assert "temb" in inspect.signature(model[0].forward).parameters
 
@@ -136,9 +134,34 @@ def test_a_block_that_disagrees_is_left(kind, lacking, scheme, monkeypatch):
     assert "forward" not in vars(model[0])
 
 
-def test_a_patch_of_diffusers_is_noticed(monkeypatch):
+def test_a_patch_of_diffusers_is_noticed(model, monkeypatch):
     monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda heads, *_, **__: heads)
     assert "disagrees" in optimize_with_report(make_block(_KIND)).left["0"]
+    assert "disagrees" in optimize_with_report(model).left["0"]
+
+
+@pytest.mark.parametrize("target", ["block", "part", "processor", "subclass", "instance"])
+def test_a_method_that_is_replaced_later(target, calls, monkeypatch):
+    model = narrowbit.optimize(make_block("qwen-image"))
+    block, keywords = model[0], keywords_for("qwen-image", model)
+    subclass = type("Subclass", (type(block),), {})
+    owner, name = {
+        "block": (type(block), "forward"),
+        "part": (type(block.img_mlp), "forward"),
+        "processor": (type(block.attn.processor), "__call__"),
+        "subclass": (subclass, "forward"),
+        "instance": (block, "_modulate"),
+    }[target]
+    method = getattr(owner, name)
+
+    def negated(*arguments, **options):
+        result = method(*arguments, **options)
+        return -result if isinstance(result, torch.Tensor) else tuple(-each for each in result)
+
+    monkeypatch.setattr(owner, name, negated)
+    if target == "subclass":
+        block.__class__ = subclass
+    assert torch.equal(calls.run(model, keywords, fused=False), original(model, keywords))
 
 
 def _assign(model):
@@ -207,6 +230,12 @@ def test_calibration_sees_the_original():
     assert is_optimized(models[1])
     plain, ours = (narrowbit.quantize(m, "int8", calibration=[token_ids()]) for m in models)
     assert all(map(torch.equal, plain.parameters(), ours.parameters()))
+
+
+def test_a_shallow_copy_needs_its_original():
+    block = copy.copy(narrowbit.optimize(make_block(_KIND))[0])
+    with pytest.raises(RuntimeError, match="shallow copy of an optimized block"):
+        block(**keywords_for(_KIND, block))
 
 
 def test_a_deleted_model_is_freed_at_once():
