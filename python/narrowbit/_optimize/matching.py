@@ -1,6 +1,5 @@
 """What a block has to be like before anything may compute in its place."""
 
-import functools
 import inspect
 from contextvars import ContextVar
 from typing import Any
@@ -38,7 +37,6 @@ def classes_of(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if base not in (nn.Module, object)]
 
 
-@functools.cache
 def helper_methods(kind: type) -> frozenset[str]:
     """The private methods, which its forward may call."""
     members = (member for base in classes_of(kind) for member in vars(base).items())
