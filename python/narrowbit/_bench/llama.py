@@ -57,12 +57,13 @@ def tables(
     for dtype in dtypes:
         with torch.no_grad():
             rows = list(_baselines(Workload(size, dtype, device), compiled))
-            fastest = rows[-1]
+            rates = [_rate(batch) for batch in _BATCHES]
+            fastest = {rate: max(float(row.get(rate, 0)) for row in rows) for rate in rates}
             if compiled != "only":
                 rows += [_optimized(Workload(size, dtype, device), scheme) for scheme in schemes]
         title = (
             f"{size.name}, with random weights: prefill of {size.prefill} tokens against "
-            f"{rows[0]['model']}, and decoding after {size.prompt} against {fastest['model']}"
+            f"{rows[0]['model']}, and decoding after {size.prompt} against the fastest float row"
         )
         yield Table(title, [_with_ratios(row, rows[0], fastest) for row in rows])
 

@@ -98,10 +98,11 @@ def test_pipelines(run, tmp_path):
     [
         ("--compiled no --scheme int8 nf4", ["eager", "int8", "nf4"]),
         ("--compiled only", ["eager", "static cache"]),
+        ("--scheme int8", ["eager", "static cache", "int8"]),
     ],
 )
 def test_bench_llama(run, flags, rows, device, monkeypatch):
-    if device == "cuda" and "only" in flags:
+    if device == "cuda" and "static cache" in rows:
         pytest.skip("compiling takes a minute")
     monkeypatch.setattr(timing, "_SECONDS", 0)
     monkeypatch.setattr(llama, "_DECODE_SECONDS", 0)
@@ -114,9 +115,9 @@ def test_bench_llama(run, flags, rows, device, monkeypatch):
     assert all(name in row["model"] for name, row in zip(rows, table["rows"], strict=True))
     assert steps.called == ("int8" in rows)
     first, last = table["rows"][0], table["rows"][-1]
-    baseline = first if "int8" in rows else last
     rate = "tokens/s at batch 16"
-    assert last["batch 16, x faster"] == last[rate] / baseline[rate]
+    floats = [row[rate] for row in table["rows"] if "optimized" not in row["model"]]
+    assert last["batch 16, x faster"] == last[rate] / max(one for one in floats if one != "-")
     assert ("peak GiB" in first) == (torch.device(device).type == "cuda")
 
 

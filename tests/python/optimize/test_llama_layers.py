@@ -141,6 +141,12 @@ def test_copies_are_optimized_and_have_their_own_weights():
         check_both_paths(plain, model)
 
 
+def test_a_shallow_copy_needs_its_original():
+    shallow = copy.copy(pair()[1].model)
+    with pytest.raises(ReferenceError, match="deepcopy"):
+        shallow(token_ids())
+
+
 def test_no_graph_keeps_replaced_or_deleted_weights(device):
     model = pair(device=device)[1]
     model.generate(**padded(device=device), max_new_tokens=3)

@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -29,10 +29,10 @@ _MATCHING = threading.RLock()  # a changed layer's weights are merged again, by 
 class StackForward:
     """Stands in `model.forward`. A copy has the same `cache_dtype`, and no graph."""
 
-    __slots__ = ("_model", "cache_dtype", "idle_steps")
+    __slots__ = ("_reference", "cache_dtype", "idle_steps")
 
     def __init__(self, model: nn.Module, cache_dtype: torch.dtype | None) -> None:
-        self._model: Callable[[], Any] = weakref.ref(model)  # so that `del` frees the weights
+        self._reference = weakref.ref(model)  # so that `del` frees the weights
         self.cache_dtype = cache_dtype
         self.idle_steps: list[Step] = []
 
@@ -50,6 +50,13 @@ class StackForward:
     def __signature__(self) -> inspect.Signature:
         model = self._model()
         return inspect.signature(type(model).forward.__get__(model))
+
+    def _model(self) -> Any:
+        if (model := self._reference()) is None:
+            raise ReferenceError(
+                "this is a shallow copy of an optimized model that is gone; use copy.deepcopy"
+            )
+        return model
 
     def layers(self) -> list[Any]:
         """Each layer's `FusedLayer`, or the layer itself where that has to be called."""
@@ -98,7 +105,7 @@ def _run_layer(layer: Any, store: Any, hidden: Residual | Tensor, **options: Any
     fused = layer if isinstance(layer, FusedLayer) else _fused(layer)
     if fused is not None and _is_beside(hidden.stream, fused):
         return fused(hidden, store=store, **options)
-    if layer is fused:
+    if isinstance(layer, FusedLayer):
         raise ValueError(
             f"generate: the embeddings are {hidden.stream.dtype} on {hidden.stream.device}, "
             f"but the optimized layers need {layer.dtype} on {layer.device}"
