@@ -16,6 +16,7 @@ from narrowbit._quality import visual
 from narrowbit._quality.language.gate import gate_language
 from narrowbit._quality.options import Kind, Spelling, check_candidate, check_kind, checked_options
 from narrowbit._quality.results import Case
+from narrowbit._quality.twins import check_distinct
 from narrowbit._text_file import read_text
 
 
@@ -29,6 +30,7 @@ def compare(
     if candidate is not None and (other := _kind_of("candidate", candidate)) != kind:
         raise ValueError(f"the gate compares two of a kind, not {kind} with {other}")
     check_kind([kind], options, spell)
+    check_distinct(reference, candidate)
     if "limit" in given:
         options["max_kl" if kind == "language models" else "max_lpips"] = given["limit"]
     if kind == "language models":

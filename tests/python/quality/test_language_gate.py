@@ -236,3 +236,16 @@ def test_a_model_that_was_made_in_inference_mode():
     with torch.inference_mode():
         reference = model()
     assert gate(reference, scheme="nf4")["kl_mean"] == gate(model(), scheme="nf4")["kl_mean"]
+
+
+def test_a_model_that_was_quantized_in_place_is_not_its_own_reference():
+    reference = model()
+    with pytest.raises(ValueError, match="one quantized model"):
+        gate(reference, narrowbit.quantize(reference, "nf4"))
+
+
+def test_a_copy_never_runs_the_references_forward():
+    reference = model()
+    reference.forward = torch.compile(reference.forward, backend="eager")
+    with pytest.raises(ValueError, match="a `forward` in the reference was replaced"):
+        gate(reference, scheme="nf4")

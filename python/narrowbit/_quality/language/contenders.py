@@ -1,7 +1,6 @@
 """The two models of a language gate. One that the caller passed in is never changed."""
 
 import contextlib
-import copy
 import os
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,6 +15,7 @@ from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.loading import read_config
 from narrowbit._nn import Scheme
 from narrowbit._quality.layer_errors import scheme_name
+from narrowbit._quality.twins import copy_sharing
 from narrowbit._quantize import quantize_with_report, request
 
 
@@ -130,4 +130,4 @@ def _twin(model: nn.Module) -> nn.Module:
         for weight in model.parameters()
         if type(weight) is nn.Parameter and weight.dim() > 1
     }
-    return copy.deepcopy(model, shared)
+    return copy_sharing(model, "the reference", shared)

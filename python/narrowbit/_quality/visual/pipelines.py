@@ -19,6 +19,7 @@ from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import weights_of
 from narrowbit._nn import QuantizedLinear
 from narrowbit._quality.results import Setting
+from narrowbit._quality.twins import copy_sharing
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -117,7 +118,8 @@ def twin_of(pipeline: Any) -> Any:
                 "a copy; give the pipeline's folder, or a candidate that is quantized already"
             )
         tensors = itertools.chain(model.parameters(), model.buffers())
-        setattr(twin, name, copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}))
+        shared = {id(tensor): tensor for tensor in tensors}
+        setattr(twin, name, copy_sharing(model, f"the pipeline's {name}", shared))
     return twin
 
 

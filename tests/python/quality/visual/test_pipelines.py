@@ -215,3 +215,17 @@ def test_two_dtypes_are_never_compared_on_different_noise():
         assert "different noise" in str(error)  # noqa: PT017
     else:
         assert found < figures_of(unrelated)["lpips"] / 10
+
+
+def test_a_pipeline_that_was_quantized_in_place_is_not_its_own_reference():
+    reference = tiny_pipeline("flux")
+    candidate = narrowbit.quantize(type(reference)(**reference.components), "nf4")
+    with pytest.raises(ValueError, match="one quantized model"):
+        gate(reference, candidate)
+
+
+def test_a_copy_never_runs_the_references_forward():
+    pipeline = tiny_pipeline("flux")
+    pipeline.transformer.forward = torch.compile(pipeline.transformer.forward, backend="eager")
+    with pytest.raises(ValueError, match="a `forward` in the pipeline's transformer was replaced"):
+        gate(pipeline, scheme="nf4")
