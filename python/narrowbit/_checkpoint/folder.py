@@ -85,7 +85,8 @@ def staged_folder(folder: str | os.PathLike[str], *, force: bool, source: str) -
 
 
 def _check_replaceable(target: Path, force: bool, source: str) -> None:
-    if source and os.path.isdir(source) and _holds(target, Path(source)):
+    sources = {Path(source), *_components(Path(source))} if os.path.isdir(source) else set()
+    if any(_holds(target, folder) for folder in sources):
         raise FileExistsError(f"{target} holds the source model; choose another folder")
     if os.path.ismount(target) or _holds(target, Path.cwd()):
         raise FileExistsError(
@@ -116,7 +117,7 @@ def _components(folder: Path) -> set[Path]:
     """A pipeline has a folder for each, which is a checkpoint in its turn."""
     try:
         names = json.loads((folder / "model_index.json").read_bytes())
-        return {path for path in folder.iterdir() if path.name in names and not path.is_symlink()}
+        return {path for path in folder.iterdir() if path.name in names and path.is_dir()}
     except (OSError, ValueError, TypeError):
         return set()
 
@@ -127,7 +128,7 @@ def _holds(folder: Path, path: Path) -> bool:
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
-    components = {path for path in _components(old) if path.is_dir()}
+    components = {path for path in _components(old) if not path.is_symlink()}
 
     def replaced(directory: str, names: list[str]) -> list[str]:
         if Path(directory) not in (old, *components):

@@ -223,3 +223,10 @@ def test_bench_flux(run, device, monkeypatch):
     assert all(0 < row["relative error"] < 0.05 for row in ours)
     assert len({row["relative error"] for row in ours}) == 4
     assert "calibrates nothing" in run("bench", "flux", "--scheme", "fp8-static").refusal()
+
+
+def test_force_does_not_replace_a_component_of_the_source(run, tmp_path):
+    tiny_pipeline("wan").save_pretrained(tmp_path)
+    arguments = "quantize", tmp_path, "--scheme", "fp8", "--force", "-o"
+    assert "holds the source" in run(*arguments, tmp_path / "transformer").refusal()
+    assert [run(*arguments, tmp_path / "fp8").status for _ in range(2)] == [0, 0]
