@@ -1,5 +1,6 @@
 """The arguments and the output of `narrowbit gate`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -133,8 +134,9 @@ def gate(
     from narrowbit._quality.reports import Report, check_report_path, print_report
 
     def save(report: Report) -> None:
-        for path in reports or ():
-            report.save(path)
+        with contextlib.ExitStack() as files:  # each is tried, whatever becomes of the others
+            for path in reports or ():
+                files.callback(report.save, path)
 
     for path in reports or ():
         check_report_path(path)
@@ -144,13 +146,15 @@ def gate(
     try:
         with progress_display() as progress:
             report = run_gate(reference, candidate, given, select or (), _flag, progress, save)
+        try:
+            if as_json:
+                print(report.to_json())
+            else:
+                print_report(report)
+        finally:  # a closed pipe must not cost the files
+            save(report)
     except Exception as error:  # a traceback would exit with 1, and so pass for a verdict
         raise ValueError(describe_error(error)) from error
-    if as_json:
-        print(report.to_json())
-    else:
-        print_report(report)
-    save(report)
     if causes := [f"case {one.id!r}: {one.error}" for one in report.cases if one.error is not None]:
         raise ValueError("; ".join(causes))
     raise typer.Exit(0 if report.passed else 1)

@@ -1,5 +1,6 @@
 """`narrowbit gate` on language models, and on suites of them."""
 
+import errno
 import json
 import shutil
 from xml.etree import ElementTree
@@ -208,3 +209,15 @@ def test_an_interrupted_suite_leaves_what_it_found(run, suite, tmp_path, monkeyp
 def test_an_unknown_key_stops_the_suite_before_it_starts(run, suite):
     suite.write_text(suite.read_text().replace("limit", "limits"))
     assert "case 'strict': unknown key `limits`" in run("gate", suite, "-k", "good").refusal()
+
+
+def test_a_closed_pipe_is_no_verdict_and_loses_no_report(run, models, text, tmp_path, monkeypatch):
+    def close(report):
+        (tmp_path / "b.md").mkdir()  # and one of the files cannot be written either
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr("narrowbit._quality.reports.print_report", close)
+    reports = (f"--report={tmp_path / name}" for name in ("a.json", "b.md", "c.json"))
+    assert run("gate", models / "llama", models / "llama", "--text", text, *reports).status == 2
+    for name in ("a.json", "c.json"):
+        assert json.loads((tmp_path / name).read_bytes())["passed"]
