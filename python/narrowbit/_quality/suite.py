@@ -16,6 +16,8 @@ from narrowbit._text_file import read_verbatim
 VERSION = 1
 _NAMES = ("id", "model", "candidate")
 _LIMITS = ("limit", "max_kl", "max_lpips")
+# To give one of a group replaces all of it.
+_GROUPS = (_LIMITS, ("prompts", "prompt_file"))
 _KEYS = (*_NAMES, "limit", *(name for name in gate_options.OPTIONS if name != "tokenizer"))
 _FILES = ("text", "prompt_file", "calibration")
 _FOLDERS_OR_HUB_IDS = ("model", "candidate", "backbone_weights")
@@ -130,8 +132,9 @@ def _located(key: str, value: str, folder: Path) -> str | Path:
 def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for table in tables:
-        if table.keys() & set(_LIMITS):
-            merged = {key: value for key, value in merged.items() if key not in _LIMITS}
+        for group in _GROUPS:
+            if table.keys() & set(group):
+                merged = {key: value for key, value in merged.items() if key not in group}
         if "options" in table:
             table = {**table, "options": {**merged.get("options", {}), **table["options"]}}
         merged |= table

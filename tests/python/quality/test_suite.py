@@ -119,3 +119,10 @@ def test_files_as_windows_saves_them(read, encoding):
 def test_a_fault_is_named_with_its_place(read, content, cause):
     with pytest.raises(ValueError, match=rf"suite\.toml.*{re.escape(cause)}"):
         read(content)
+
+
+def test_prompts_in_either_form_replace_the_earlier_ones(read):
+    content = '[defaults]\nprompt_file = "all.txt"\n' + CASE + 'prompts = ["own"]\n'
+    assert read(content)[0].options == {"scheme": "fp8", "prompts": ["own"]}
+    [case] = read(content, prompt_file="mine.txt")
+    assert case.options == {"scheme": "fp8", "prompt_file": "mine.txt"}
