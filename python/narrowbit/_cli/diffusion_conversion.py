@@ -1,6 +1,5 @@
 """The work of `narrowbit quantize` on a pipeline, or on one model of diffusers."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from narrowbit._calibration import Progress
 from narrowbit._checkpoint.files import Source
 from narrowbit._cli.terminal import note
 from narrowbit._diffusion import quantize_pipeline
+from narrowbit._diffusion.calibration_file import calls_in
 from narrowbit._diffusion.checkpoint import load, save
 from narrowbit._diffusion.checkpoint.saving import staged
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
@@ -101,20 +101,7 @@ def _calibration_calls(job: Job) -> list[Any] | None:
                 "with a prompt on each line"
             )
         return None
-    lines = {number: line for number, line in enumerate(job.text.split("\n"), 1) if line.strip()}
-    if not job.calibration.endswith(".jsonl"):
-        return [*lines.values()]
-    return [_json_object(f"{job.calibration}, line {number},", lines[number]) for number in lines]
-
-
-def _json_object(where: str, line: str) -> dict[str, Any]:
-    try:
-        call = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(call, dict):
-        raise ValueError(f"{where} must be a JSON object of the pipeline's keywords")
-    return call
+    return calls_in(job.calibration, job.text)
 
 
 def _choices(job: Job) -> dict[str, Any]:

@@ -55,9 +55,7 @@ def quantize_pipeline(
 ) -> PipelineReport:
     """Does the work of `quantize` for a pipeline."""
     scheme, models = get_scheme(scheme), models_of(pipeline)
-    choice = choose({name: type(model).__name__ for name, model in models.items()}, skip, include)
-    parts = Parts({name: models[name] for name in choice.components}, pipeline)
-    parts.select(scheme, choice)
+    parts, choice = chosen_parts(pipeline, scheme, skip, include)
     if calibration is None and scheme.activations == "static":
         raise ValueError(f"quantize: `calibration` is None, but scheme {scheme.name} needs prompts")
     return quantize_parts(
@@ -65,10 +63,21 @@ def quantize_pipeline(
         scheme,
         choice,
         {name: weights_of(model) for name, model in models.items()},
-        calibration=None if calibration is None else _calls(pipeline, calibration, choice),
+        calibration=None if calibration is None else checked_calls(pipeline, calibration, choice),
         attention=attention,
         progress=progress,
     )
+
+
+def chosen_parts(
+    pipeline: Any, scheme: Scheme, skip: Iterable[str] | None, include: Iterable[str] | None
+) -> tuple[Parts, Choice]:
+    """Checks the names, and changes nothing."""
+    models = models_of(pipeline)
+    choice = choose({name: type(model).__name__ for name, model in models.items()}, skip, include)
+    parts = Parts({name: models[name] for name in choice.components}, pipeline)
+    parts.select(scheme, choice)
+    return parts, choice
 
 
 def quantize_parts(
@@ -99,7 +108,7 @@ def weights_of(model: nn.Module, *, biases: bool = True) -> int:
     return rest + sum(layer.in_features * layer.out_features for layer in layers)
 
 
-def _calls(pipeline: Any, calibration: object, choice: Choice) -> list[dict[str, Any]]:
+def checked_calls(pipeline: Any, calibration: object, choice: Choice) -> list[dict[str, Any]]:
     """Each call gets noise of its own, the same on every device, unless it brings a generator."""
     if isinstance(calibration, str | Mapping) or not isinstance(calibration, Iterable):
         raise TypeError(

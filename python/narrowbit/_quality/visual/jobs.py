@@ -48,12 +48,14 @@ class Jobs:
         return len(self.prompts) * len(self.seeds)
 
     def described(self) -> dict[str, Setting]:
-        options = [f"{name}={_brief(value)}" for name, value in self.settings.options.items()]
+        options = [f"{name}={brief(value)}" for name, value in self.settings.options.items()]
         described: dict[str, Setting] = {"seeds": self.seeds, "steps": self.steps}
         return described | {"options": options} if options else described
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
     return f"tensor{list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
 
 
@@ -112,8 +114,10 @@ class Runner:
     def _render(self, prompt: str, seed: int) -> Frames:
         try:
             return render(self._pipeline, prompt, seed, self._jobs.settings)
-        except (AssertionError, LookupError, RuntimeError, TypeError) as error:
-            # A size or an option that does not suit the model trips it up in any of these ways.
+        except (ImportError, OSError, ValueError):
+            raise
+        except Exception as error:
+            # A size or an option that does not suit the model trips it up in any way.
             kind = type(self._pipeline).__name__
             # Older pipelines hand their output to NumPy uncast.
             advice = "; try --dtype fp32" if "BFloat16" in str(error) else ""

@@ -31,7 +31,7 @@ def gate_pipelines(
     skip: list[str] | None = None,
     include: list[str] | None = None,
     attention: str | None = None,
-    calibration: str | Iterable[str] | None = None,
+    calibration: str | Iterable[Any] | None = None,
     prompts: list[str] | None = None,
     seeds: list[int] | None = None,
     size: tuple[int, int] | None = None,
@@ -69,6 +69,8 @@ def gate_pipelines(
     _check_task(pipeline, task)
     jobs = plan_jobs(pipeline, prompts, seeds, settings)
     twin = pipelines.twin_of(reference) if candidate is None and is_pipeline(reference) else None
+    if quantization is not None:
+        quantization.check(pipeline, jobs)
     watch = LayerWatch()
     with tempfile.TemporaryDirectory(prefix="narrowbit-") as folder:
         shelf = Shelf(Path(folder))

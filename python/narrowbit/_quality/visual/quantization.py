@@ -1,15 +1,19 @@
 """A candidate that the gate makes itself, by quantizing the reference."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from narrowbit._calibration import Progress
 from narrowbit._diffusion import quantize_pipeline
+from narrowbit._diffusion.calibration_file import Call, calls_in
+from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import get_scheme
 from narrowbit._quality.results import Setting
-from narrowbit._quality.visual.jobs import Jobs
+from narrowbit._quality.visual.jobs import Jobs, brief
 from narrowbit._quality.visual.rendering import call_arguments
 from narrowbit._quantize import log_report
 from narrowbit._quantize.request import calibration_text
@@ -21,19 +25,18 @@ class Quantization:
     skip: list[str] | None
     include: list[str] | None
     attention: str | None
-    prompts: list[str] | None  # to calibrate on
+    calibration: list[Call] | None
+
+    def check(self, pipeline: Any, jobs: Jobs) -> None:
+        """Raises for a wrong name or call now, and not once the reference has rendered."""
+        _, choice = chosen_parts(pipeline, get_scheme(self.scheme), self.skip, self.include)
+        checked_calls(pipeline, self._calls(pipeline, jobs), choice)
 
     def apply(self, pipeline: Any, jobs: Jobs, progress: Progress) -> None:
-        """Calibration has the size and options of the jobs, but noise that none of them has."""
-        seeds = (seed for seed in itertools.count() if seed not in jobs.seeds)
-        calls = [
-            call_arguments(pipeline, prompt, next(seeds), jobs.settings)
-            for prompt in self.prompts or ()
-        ]
         report = quantize_pipeline(
             pipeline,
             self.scheme,
-            calibration=calls or None,
+            calibration=self._calls(pipeline, jobs) or None,
             skip=self.skip,
             include=self.include,
             attention=self.attention,
@@ -42,8 +45,19 @@ class Quantization:
         log_report(report)
 
     def described(self) -> dict[str, Setting]:
-        fields = {**vars(self), "calibration": self.prompts, "prompts": None}
+        calls = [each if isinstance(each, str) else brief(each) for each in self.calibration or ()]
+        fields = {**vars(self), "calibration": calls}
         return {name: value for name, value in fields.items() if value}
+
+    def _calls(self, pipeline: Any, jobs: Jobs) -> list[dict[str, Any]]:
+        """A prompt gets the jobs' size and options. All get noise that none of the jobs has."""
+        seeds = (seed for seed in itertools.count() if seed not in jobs.seeds)
+        return [
+            call_arguments(pipeline, call, seed, jobs.settings)
+            if isinstance(call, str)
+            else {"generator": torch.Generator().manual_seed(seed), **call}
+            for call, seed in zip(self.calibration or (), seeds, strict=False)
+        ]
 
 
 def plan_quantization(
@@ -51,26 +65,26 @@ def plan_quantization(
     skip: list[str] | None,
     include: list[str] | None,
     attention: str | None,
-    calibration: str | Iterable[str] | None,
+    calibration: str | Iterable[Call] | None,
 ) -> Quantization:
     """Checks what can be checked before the reference has spent its time."""
-    prompts, activations = _calibration_prompts(calibration), get_scheme(scheme).activations
-    if activations == "static" and prompts is None:
+    calls, activations = _calibration_calls(calibration), get_scheme(scheme).activations
+    if activations == "static" and calls is None:
         raise ValueError(f"{scheme} needs calibration: prompts, or a file with one on each line")
-    if activations == "float" and prompts is not None:
+    if activations == "float" and calls is not None:
         raise ValueError(f"calibration has no use with {scheme}, which leaves activations float")
-    return Quantization(scheme, skip, include, attention, prompts)
+    return Quantization(scheme, skip, include, attention, calls)
 
 
-def _calibration_prompts(calibration: str | Iterable[str] | None) -> list[str] | None:
+def _calibration_calls(calibration: str | Iterable[Call] | None) -> list[Call] | None:
     if calibration == "self":
         raise ValueError("calibration is self, but a pipeline cannot write its own prompts")
     if isinstance(calibration, str):
         text = calibration_text(calibration)
-        calibration = None if text is None else filter(None, map(str.strip, text.split("\n")))
+        calibration = None if text is None else calls_in(calibration, text)
     if calibration is None:
         return None
-    prompts = list(calibration)
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError("calibration needs to hold one prompt or more, and nothing else")
-    return prompts
+    calls: list[Call] = [dict(calibration)] if isinstance(calibration, Mapping) else [*calibration]
+    if not calls or not all(isinstance(call, str | dict) for call in calls):
+        raise ValueError("calibration needs to hold prompts, or dicts of the pipeline's keywords")
+    return calls

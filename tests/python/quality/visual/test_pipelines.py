@@ -1,3 +1,4 @@
+import json
 import math
 import weakref
 
@@ -188,6 +189,7 @@ def test_pipelines_without_text_take_classes_or_nothing():
         ({"options": {"output_type": "latent"}}, "as narrowbit sets it"),
         ({"options": {"num_images_per_prompt": 2}}, "made 2 outputs"),
         ({"options": {"guidance_scale": "high"}}, "FluxPipeline failed on"),
+        ({"options": {"latents": 1}}, "FluxPipeline failed on"),
         ({"dtype": "bfloat16"}, "the pipeline's is torch.float32"),
         ({"offload": True}, "offloading needs"),
     ],
@@ -229,3 +231,24 @@ def test_a_copy_never_runs_the_references_forward():
     pipeline.transformer.forward = torch.compile(pipeline.transformer.forward, backend="eager")
     with pytest.raises(ValueError, match="a `forward` in the pipeline's transformer was replaced"):
         gate(pipeline, scheme="nf4")
+
+
+def test_a_calibration_file_may_hold_calls_as_for_quantize(flux, tmp_path):
+    call = {"prompt": "a tree", **call_options("flux")}
+    (tmp_path / "calls.jsonl").write_text(json.dumps(call))
+    by_file, by_prompt = (
+        gate(flux, scheme="fp8-static", calibration=given)
+        for given in (tmp_path / "calls.jsonl", ["a tree"])
+    )
+    assert by_file.samples == by_prompt.samples
+    assert by_file.settings["calibration"] == [repr(call)]
+
+
+@pytest.mark.parametrize(
+    "given", [{"skip": "typo"}, {"include": "typo"}, {"calibration": [{"typo": 1}]}]
+)
+def test_a_wrong_name_is_refused_before_anything_renders(given):
+    pipeline = tiny_pipeline("flux")
+    pipeline.transformer.register_forward_hook(lambda *_: pytest.fail("it rendered"))
+    with pytest.raises(ValueError, match="'typo'"):
+        gate(pipeline, scheme="fp8", **given)
