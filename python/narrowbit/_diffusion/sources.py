@@ -28,10 +28,6 @@ def source_kind(
     return "model" if "_class_name" in config else None
 
 
-def is_pipeline_source(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and source_kind(source) == "pipeline"
-
-
 def require_diffusers() -> None:
     try:
         importlib.import_module("diffusers")

@@ -12,7 +12,7 @@ import diffusers
 
 import narrowbit
 from diffusion.support import calibration_for, predictions, quantized_names, tensors_of
-from narrowbit._diffusion import is_pipeline_source
+from narrowbit._diffusion import source_kind
 from narrowbit._diffusion.checkpoint import saving
 from narrowbit._nn import SCHEMES
 from tiny_models import relative_error, tiny_model
@@ -149,9 +149,9 @@ def test_a_hub_id(saved, tmp_path):
 
 def test_which_sources_are_pipelines(saved, tmp_path):
     tiny_model().save_pretrained(tmp_path)
-    others = [tmp_path, saved / "transformer", saved / CONFIG, tmp_path / "absent", None]
-    assert is_pipeline_source(saved)
-    assert not any(map(is_pipeline_source, others))
+    others = [tmp_path, saved / "transformer", saved / CONFIG, tmp_path / "absent"]
+    assert source_kind(saved) == "pipeline"
+    assert [*map(source_kind, others)] == [None, "model", None, None]
 
 
 def test_diffusers_alone_neither_writes_nor_reads_codes_as_floats(saved, tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,17 +101,16 @@ def render(
     prompt: str,
     seed: int,
     settings: RenderSettings | None = None,
-    progress: Callable[[], None] | None = None,
 ) -> NDArray[np.float32]:
     """A picture [height, width, 3] or a clip [frames, height, width, 3], in [0, 1].
 
     It is all NaN if a denoiser returned NaN or inf, which a clamp or a cast further on could turn
-    into a plausible colour. `progress` is called after each call of a denoiser.
+    into a plausible colour.
     """
     kind = type(pipeline).__name__
     arguments = call_arguments(pipeline, prompt, seed, settings or RenderSettings())
     with (
-        _watching(pipeline, progress) as finite,
+        _watching(pipeline) as finite,
         _without_progress_bar(pipeline),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
@@ -129,14 +128,12 @@ def render(
 
 
 @contextlib.contextmanager
-def _watching(pipeline: Any, progress: Callable[[], None] | None) -> Iterator[list[Tensor]]:
+def _watching(pipeline: Any) -> Iterator[list[Tensor]]:
     """Whether each output of a denoiser was finite, as tensors, so that no step waits for a GPU."""
     finite: list[Tensor] = []
 
     def watch(module: nn.Module, arguments: Any, output: Any) -> None:
         finite.extend(tensor.isfinite().all() for tensor in _tensors_in(output))
-        if progress is not None:
-            progress()
 
     with contextlib.ExitStack() as hooks:
         for denoiser in denoisers(pipeline).values():
