@@ -48,6 +48,7 @@ if [[ $part != tests ]]; then
     bench 4bit
     bench attention
     bench moe
+    bench llama
     if "$python" -c 'import diffusers' 2>/dev/null; then bench flux; fi
     bench smoothquant -m 1 8 16 32 48 64 128 256 1024 8192 16384
   } | tee "$results/benchmarks.md"

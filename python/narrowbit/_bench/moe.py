@@ -71,7 +71,7 @@ def _float_experts(sizes: Sizes, dtype: torch.dtype, device: torch.device) -> An
     config.hidden_size, config.moe_intermediate_size = sizes.hidden, sizes.width
     config.num_experts = sizes.experts
     with torch.device("meta"):
-        experts: Any = modeling_qwen3_moe.Qwen3MoeExperts(config)  # type: ignore[no-untyped-call]
+        experts: Any = modeling_qwen3_moe.Qwen3MoeExperts(config)
     experts.to(dtype).to_empty(device=device).requires_grad_(False).eval()
     for weight in experts.parameters():
         weight.normal_(std=0.02)

@@ -28,7 +28,7 @@ def test_every_layer_is_switched(forced, choices, architecture, calls):
         (tiny_model, True, "`attention` is True"),
         (lambda: tiny_model("mamba"), "int8", "but MambaForCausalLM does not"),
         (lambda: tiny_model(attn_logit_softcapping=50.0), "int8", "caps its attention scores"),
-        (lambda: torch.nn.Sequential(torch.nn.Linear(32, 32)), "int8", "no transformers model"),
+        (lambda: torch.nn.Sequential(torch.nn.Linear(32, 32)), "int8", "no transformers or"),
     ],
 )
 def test_a_refused_model_is_unchanged(make, choice, message):
