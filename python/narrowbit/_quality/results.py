@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowbit._quality.tuning_results import Tuning
+
 Task = Literal["text", "image", "video"]
 Setting = str | int | float | bool | None | list[str] | list[int]
 
@@ -85,6 +87,7 @@ class Case:
     layers: tuple[LayerError, ...] = ()
     faults: tuple[str, ...] = ()  # these fail it whatever the metrics say, as blank output does
     error: str | None = None  # why it could not be run
+    tuning: Tuning | None = None  # if `tune` made the candidate
 
     @property
     def passed(self) -> bool:
