@@ -51,32 +51,40 @@ class Redirection(TorchFunctionMode):
 
 
 def why_unsupported(model: nn.Module) -> str | None:
-    if any(_calls_pytorch(module.processor) for module in _attention_modules(model)):
+    if any(map(calls_pytorch, attention_modules(model).values())):
         return None
     return f"{type(model).__name__} has no attention processor that calls PyTorch's attention"
 
 
 def switch(model: nn.Module) -> None:
-    """The change is to each module's class, so it outlasts new processors, hooks and copies."""
-    for module in _attention_modules(model):
-        if not hasattr(module, "_float_class"):
-            module.__class__ = _redirecting(module.__class__)
+    for module in attention_modules(model).values():
+        redirect(module)
+
+
+def redirect(module: nn.Module) -> None:
+    """The change is to the module's class, so it outlasts new processors, hooks and copies."""
+    if not is_redirected(module):
+        module.__class__ = _redirecting(module.__class__)
+
+
+def is_redirected(module: nn.Module) -> bool:
+    return hasattr(module, "_float_class")
 
 
 def is_switched(model: nn.Module) -> bool:
-    return any(hasattr(module, "_float_class") for module in _attention_modules(model))
+    return any(map(is_redirected, model.modules()))
 
 
-def _attention_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if callable(_processor(module))]
+def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if callable(_processor(module))}
 
 
 def _processor(module: nn.Module) -> object:
     return vars(module).get("processor") or module._modules.get("processor")
 
 
-def _calls_pytorch(processor: object) -> bool:
-    methods = inspect.getmembers(type(processor), inspect.isfunction)
+def calls_pytorch(module: nn.Module) -> bool:
+    methods = inspect.getmembers(type(_processor(module)), inspect.isfunction)
     return any(_ROUTES.intersection(inspect.unwrap(own).__code__.co_names) for _, own in methods)
 
 

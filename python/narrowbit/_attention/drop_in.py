@@ -55,12 +55,13 @@ def try_attention(
     grouped: bool,
     *,
     mask_has_runs: bool = False,
+    force: bool = False,
 ) -> Tensor | None:
-    """Our kernel's result, or None if PyTorch's should run."""
+    """Our kernel's result, or None if PyTorch's should run. With `force`, speed is no reason."""
     if not (_is_plain(query) and _is_plain(key) and _is_plain(value)):
         return _decline("the query, the key or the value is not a plain tensor of tokens")
     dtype = _autocast_dtype(query)
-    pays = profitable.is_faster(
+    pays = force or profitable.is_faster(
         query, key, value, mask, dtype, is_causal, mask_has_runs=mask_has_runs
     )
     if not (pays or profitable.is_forced()):

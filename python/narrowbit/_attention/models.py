@@ -1,16 +1,17 @@
-"""Which transformers models can take our attention, and how they come to use it.
+"""Which models, and which of their modules, can take our attention, and how they come to use it.
 
 transformers is not imported here: until something has, no model can be one of its.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
-from narrowbit._attention import diffusion
+from narrowbit._attention import diffusion, single_modules
 from narrowbit._nn.diffusers_models import diffusers_models
 
-IMPLEMENTATION = "narrowbit"
+IMPLEMENTATION = single_modules.IMPLEMENTATION
 CHOICES = ("int8",)
 # In config.json. Under `attn_implementation` it would stop transformers alone from loading it.
 SAVED_FIELD = "narrowbit_attention"
@@ -39,7 +40,7 @@ def why_unsupported(model: Any) -> str | None:
 def check_choice(operation: str, model: nn.Module, choice: str) -> None:
     if choice not in CHOICES:
         raise ValueError(f"{operation}: `attention` is {choice!r}, but needs to be 'int8' or None")
-    parts = _pretrained(model)
+    parts = pretrained_parts(model)
     if denoisers := list(diffusers_models(model)):
         if all(reasons := [*map(diffusion.why_unsupported, denoisers)]):
             raise ValueError(f"{operation}: `attention` was given, but {reasons[0]}")
@@ -54,38 +55,58 @@ def check_choice(operation: str, model: nn.Module, choice: str) -> None:
             raise ValueError(f"{operation}: `attention` was given, but {reason}")
 
 
-def switch(model: nn.Module) -> None:
-    """Text encoders beside a diffusion model see too few tokens to gain, and are left alone.
+def attention_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that `switch` can be given, by their names in `model`."""
+    if denoisers := list(diffusers_models(model)):
+        inner = (own for part in denoisers for own in diffusion.attention_modules(part).values())
+        found = set(filter(diffusion.calls_pytorch, inner))
+    elif any(map(why_unsupported, parts := pretrained_parts(model))):
+        found = set()
+    else:
+        # A model itself looks the names up only to check them.
+        inner = (own for part in parts for own in part.modules() if own not in parts)
+        found = set(filter(single_modules.is_attention, inner))
+    return {name: module for name, module in model.named_modules() if module in found}
 
-    Some layers hold a copy of their model's config, which `set_attn_implementation` misses.
+
+def check_blocks(subject: str, model: nn.Module, names: Collection[str]) -> None:
+    """Raises what `switch` would for these names, and changes nothing."""
+    blocks = attention_blocks(model)
+    if unknown := [name for name in names if name not in blocks]:
+        known = f"its first is {next(iter(blocks))!r}" if blocks else "it has none"
+        raise ValueError(
+            f"{subject}: {unknown[0]!r} is not an attention module of {type(model).__name__} "
+            f"that can take 8 bits; {known}"
+        )
+    if blocks.keys() != set(names) and not list(diffusers_models(model)):
+        for name in names:
+            if reason := single_modules.why_unsupported(blocks[name]):
+                raise ValueError(f"{subject}: {name!r} cannot take 8 bits alone, as {reason}")
+
+
+def switch(model: nn.Module, names: Collection[str] | None = None) -> None:
+    """Switches the named ones of `attention_blocks`, or all. The others stay as they are.
+
+    Text encoders beside a diffusion model see too few tokens to gain, and are left alone.
     """
     denoisers = list(diffusers_models(model))
+    if names is not None:
+        check_blocks("attention", model, names)
+        if not names or attention_blocks(model).keys() != set(names):
+            switch_module = diffusion.redirect if denoisers else single_modules.switch
+            for name in names:
+                switch_module(model.get_submodule(name))
+            return
     for denoiser in denoisers:
         if diffusion.why_unsupported(denoiser) is None:
             diffusion.switch(denoiser)
-    for part in [] if denoisers else _pretrained(model):
+    # Some layers hold a copy of their model's config, which `set_attn_implementation` misses.
+    for part in [] if denoisers else pretrained_parts(model):
         for module in part.modules():
             config: Any = getattr(module, "config", None)
             if hasattr(config, "_attn_implementation"):
                 config._attn_implementation = IMPLEMENTATION
 
 
-def record_choice(model: Any) -> None:
-    """Makes the config say whether the whole model now uses our attention."""
-    vars(model.config).pop(SAVED_FIELD, None)
-    if all(part.config._attn_implementation == IMPLEMENTATION for part in _pretrained(model)):
-        setattr(model.config, SAVED_FIELD, "int8")
-
-
-def restore_choice(config: Any) -> None:
-    """Applies a saved choice, unless the caller has named an implementation."""
-    choice = vars(config).pop(SAVED_FIELD, None)
-    if choice is None or config._attn_implementation is not None:
-        return
-    if choice not in CHOICES:
-        raise ValueError(f"{SAVED_FIELD} is {choice!r}, but needs to be 'int8'")
-    config._attn_implementation = IMPLEMENTATION
-
-
-def _pretrained(model: nn.Module) -> list[Any]:
+def pretrained_parts(model: nn.Module) -> list[Any]:
     return [part for part in model.modules() if hasattr(type(part), "set_attn_implementation")]

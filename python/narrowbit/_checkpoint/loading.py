@@ -11,7 +11,8 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.initialization import meta_device_safe_creation_ops
 from transformers.modeling_utils import load_state_dict
 
-from narrowbit._attention.models import restore_choice
+from narrowbit._attention.models import SAVED_FIELD
+from narrowbit._attention.saved import SavedChoice, apply_saved, restore_choice
 from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.experts import check_float_experts
@@ -76,6 +77,7 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
     files = Source(source, **options)
     config_file = files.config_file()
     config, options = read_config(files.name, config_file, options)
+    attention = getattr(config, SAVED_FIELD, None)
 
     block = next(iter(take_blocks(config)), None)
     _check_requested(requested, block, files.name)
@@ -108,6 +110,7 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
             check_float_experts(empty, stored if block is None else {})
         raise
     check_float_experts(model, stored)
+    switch_attention(model, attention, config_file)
     if is_empty:
         model.name_or_path = files.name
         if model.can_generate():
@@ -201,9 +204,17 @@ def empty_model(
             model: PreTrainedModel = build(config, dtype=dtype)
     except Exception as error:  # a constructor trips over a bad value in any way
         raise CheckpointError(f"{config_file} describes no model: {error!r}") from error
+    switch_attention(model, getattr(config, SAVED_FIELD, None), config_file)
     # `load` requires every tensor, whichever class the config names.
     model.config.architectures = [type(model).__name__]
     return model
+
+
+def switch_attention(model: torch.nn.Module, choice: SavedChoice, config_file: Path) -> None:
+    try:
+        apply_saved(model, choice)
+    except ValueError as error:
+        raise CheckpointError(f"{config_file}: {error}") from error
 
 
 def _check_report(report: dict[str, Any], where: Path) -> None:

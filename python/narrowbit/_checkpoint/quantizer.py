@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightTransform
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from narrowbit._attention.models import record_choice
+from narrowbit._attention.saved import record_choice
 from narrowbit._checkpoint import conversions, experts, guards, on_load, parallel, quark, writing
 from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig, stored_block
 from narrowbit._checkpoint.contents import survey

@@ -12,6 +12,8 @@ import diffusers
 import narrowbit
 from diffusion.support import predictions
 from narrowbit import ops
+from narrowbit._attention.models import attention_blocks, switch
+from narrowbit._diffusion.quantizing import Parts
 from tiny_models import relative_error
 from tiny_pipelines import FAMILIES, tiny_pipeline
 
@@ -141,3 +143,43 @@ def test_a_model_that_never_calls_pytorchs_attention_is_refused():
     pipeline.transformer.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())
     with pytest.raises(ValueError, match="no attention processor that calls PyTorch's"):
         narrowbit.quantize(pipeline, "fp8", attention="int8")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_single_modules_also_when_fused(family, kernel_masks):
+    pipeline = narrowbit.quantize(tiny_pipeline(family), "int8-weight")
+    parts = Parts({"transformer": pipeline.transformer, "text_encoder": pipeline.text_encoder})
+    blocks, calls, hooks = attention_blocks(parts), [], []
+    assert len(blocks) == sum(hasattr(module, "processor") for module in parts.modules()) > 1
+    chosen = list(blocks)[1::2]
+    switch(parts, chosen)
+    for name, module in blocks.items():
+        hooks += [
+            module.register_forward_pre_hook(lambda *_: kernel_masks.clear()),
+            module.register_forward_hook(lambda *_, n=name: calls.extend(n for _ in kernel_masks)),
+        ]
+    predictions(pipeline, family)
+    assert set(calls) == set(chosen)
+
+    for hook in hooks:
+        hook.remove()
+    narrowbit.optimize(pipeline)
+    kernel_masks.clear()
+    predictions(pipeline, family)
+    assert len(kernel_masks) == len(calls)
+
+
+def test_single_modules_are_kept_in_the_checkpoint(kernel_masks, tmp_path):
+    pipeline = narrowbit.quantize(tiny_pipeline("wan"), "int8-weight")
+    switch(pipeline.transformer, ["blocks.0.attn2"])
+    expected, count = predictions(pipeline, "wan"), len(kernel_masks)
+    narrowbit.save(pipeline, tmp_path / "out")
+    for twin in (narrowbit.load(tmp_path / "out"), copy.deepcopy(pipeline)):
+        kernel_masks.clear()
+        assert torch.equal(predictions(twin, "wan"), expected)
+        assert len(kernel_masks) == count > 0
+
+    file = tmp_path / "out/transformer/config.json"
+    file.write_text(file.read_text().replace("blocks.0.attn2", "blocks.9.attn2"))
+    with pytest.raises(ValueError, match=r"config\.json: .*'blocks\.9\.attn2' is not an attention"):
+        narrowbit.load(tmp_path / "out")

@@ -12,8 +12,8 @@ import torch
 from accelerate import init_empty_weights  # type: ignore[import-untyped]
 from diffusers.models.modeling_utils import ModelMixin
 
-from narrowbit._attention import diffusion as attention
-from narrowbit._attention.models import CHOICES, SAVED_FIELD
+from narrowbit._attention.models import SAVED_FIELD
+from narrowbit._attention.saved import check_saved
 from narrowbit._checkpoint import names, validation
 from narrowbit._checkpoint.contents import Contents, survey
 from narrowbit._checkpoint.description import CheckpointError
@@ -26,6 +26,7 @@ from narrowbit._checkpoint.files import (
     read_json_object,
 )
 from narrowbit._checkpoint.formats import read_block
+from narrowbit._checkpoint.loading import switch_attention
 from narrowbit._checkpoint.placeholders import linear_layers
 from narrowbit._checkpoint.problems import about
 from narrowbit._nn import QuantizedLinear
@@ -55,10 +56,10 @@ class StoredModel:
             raise CheckpointError(
                 f"{self.config_file}: diffusers {diffusers.__version__} has no model {name!r}"
             )
-        if self.attention not in (None, *CHOICES):
-            raise CheckpointError(
-                f"{self.config_file}: {SAVED_FIELD} is {self.attention!r}, but needs to be 'int8'"
-            )
+        try:
+            check_saved(self.attention)
+        except ValueError as error:
+            raise CheckpointError(f"{self.config_file}: {error}") from error
         if self.block is not None:
             read_block(self.block, self.config_file)  # refuse before the weights are downloaded
         self.files = source.weight_files(STEM)
@@ -87,8 +88,7 @@ class StoredModel:
                 own = dtype if kept.isdisjoint(name.split(".")) else torch.float32
                 tensor.data = tensor.data.to(own)
         model.register_to_config(_name_or_path=self.source.name)
-        if self.attention is not None:
-            attention.switch(model)
+        switch_attention(model, self.attention, self.config_file)
         return model.eval()
 
     def survey(self, model: Any) -> Contents:

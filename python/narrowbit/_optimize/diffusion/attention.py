@@ -9,7 +9,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from narrowbit import ops
-from narrowbit._attention.diffusion import Redirection
+from narrowbit._attention.diffusion import Redirection, is_redirected
 from narrowbit._optimize.diffusion.parts import Norm, require_class, require_sequence
 from narrowbit._optimize.matching import require
 from narrowbit._optimize.projection import Projection
@@ -62,7 +62,7 @@ class Attention:
         self.width: int = module.inner_dim
         self.head_size: int = module.inner_dim // module.heads
         self._processor = module.processor
-        self._context = Redirection if hasattr(module, "_float_class") else nullcontext
+        self._context = Redirection if is_redirected(module) else nullcontext
 
     def is_parallel(self) -> bool:
         return self._processor._parallel_config is not None
