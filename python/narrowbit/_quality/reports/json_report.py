@@ -40,6 +40,7 @@ def _case(case: Case) -> dict[str, Any]:
         "samples": [_sample(sample) for sample in case.samples],
         "passages": case.passages,
         "layers": case.layers,
+        "tuning": case.tuning,
     }
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from narrowbit._quality.reports import tables, wording
+from narrowbit._quality.reports import tables, tuning_tables, wording
 from narrowbit._quality.reports.environment import Environment
 from narrowbit._quality.reports.tables import Kind, Table
 from narrowbit._quality.results import Case
@@ -26,7 +26,11 @@ def _case(case: Case) -> Iterator[str]:
     if reasons := wording.reasons(case):
         yield "\n".join(f"- {_code(reason)}" for reason in reasons)
     yield from map(_table, filter(None, (tables.metric_table(case), tables.cost_table(case))))
+    if case.tuning:
+        facts = tuning_tables.plan_facts(case.tuning, case.metrics)
+        yield "\n".join(f"- {key}: {_label(value)}" for key, value in facts)
     for title, table in (
+        ("Sensitivity", case.tuning and tuning_tables.sensitive_table(case.tuning, _WORST_SHOWN)),
         ("Samples", tables.sample_table(case, _WORST_SHOWN)),
         ("Layers", tables.layer_table(case, _WORST_SHOWN)),
     ):

@@ -34,8 +34,10 @@ def summary_table(cases: Sequence[Case]) -> Table:
         )
         saving = _percent(savings(case)["peak_memory_saving"])
         rows.append((case.id, *judged, saving, wording.outcome(case)))
-    figures = _figures("Value", "Limit", "Memory saved")
-    return _table([("Case", "name"), ("Metric", "label"), *figures, ("Result", "verdict")], rows)
+    figures = figure_columns("Value", "Limit", "Memory saved")
+    return build_table(
+        [("Case", "name"), ("Metric", "label"), *figures, ("Result", "verdict")], rows
+    )
 
 
 def metric_table(case: Case) -> Table:
@@ -50,17 +52,18 @@ def metric_table(case: Case) -> Table:
         )
         for metric in case.metrics
     ]
-    figures = _figures("Value", "95% interval", "Worst", "Limit")
-    return _table([("Metric", "label"), *figures, ("Result", "verdict")], rows)
+    figures = figure_columns("Value", "95% interval", "Worst", "Limit")
+    return build_table([("Metric", "label"), *figures, ("Result", "verdict")], rows)
 
 
 def cost_table(case: Case) -> Table:
+    weights = wording.size if case.tuning else memory  # a plan's size has one unit throughout
     columns = [
         (
             f"{cost.seconds:.{2 if cost.seconds >= 1 else 3}f} s",
             "" if cost.tokens_per_second is None else f"{cost.tokens_per_second:.1f}",
             memory(cost.peak_bytes),
-            memory(cost.weight_bytes),
+            weights(cost.weight_bytes),
         )
         if cost
         else ("",) * 4
@@ -74,8 +77,8 @@ def cost_table(case: Case) -> Table:
         _less_or_more(saved["weight_saving"]),
     )
     rows = zip(("Time", "Tokens/s", "Peak memory", "Weights"), *columns, changes, strict=True)
-    figures = _figures("Reference", "Candidate", "Change")
-    return _table([("Cost", "label"), *figures], (row for row in rows if any(row[1:])))
+    figures = figure_columns("Reference", "Candidate", "Change")
+    return build_table([("Cost", "label"), *figures], (row for row in rows if any(row[1:])))
 
 
 def sample_table(case: Case, count: int | None = None) -> Table:
@@ -89,14 +92,16 @@ def sample_table(case: Case, count: int | None = None) -> Table:
         )
         for sample in worst_samples(case)[:count]
     ]
-    heading = _heading("Sample", len(rows), len(case.samples))
-    return _table([(heading, "name"), *_figures("Seed", *labels.values())], rows)
+    heading = worst_heading("Sample", len(rows), len(case.samples))
+    return build_table([(heading, "name"), *figure_columns("Seed", *labels.values())], rows)
 
 
 def layer_table(case: Case, count: int) -> Table:
     rows = [(layer.name, layer.scheme, figure(layer.error)) for layer in worst_layers(case)[:count]]
-    heading = _heading("Layer", len(rows), len(case.layers))
-    return _table([(heading, "name"), ("Scheme", "label"), *_figures("Relative error")], rows)
+    heading = worst_heading("Layer", len(rows), len(case.layers))
+    return build_table(
+        [(heading, "name"), ("Scheme", "label"), *figure_columns("Relative error")], rows
+    )
 
 
 def case_facts(case: Case) -> list[tuple[str, str]]:
@@ -151,15 +156,15 @@ def _deciding_metric(case: Case) -> Metric | None:
     return min(judged, key=lambda metric: metric.passed, default=None)
 
 
-def _heading(noun: str, shown: int, total: int) -> str:
+def worst_heading(noun: str, shown: int, total: int) -> str:
     return noun if shown == total else f"{noun} (worst {shown} of {total})"
 
 
-def _figures(*headings: str) -> list[tuple[str, Kind]]:
+def figure_columns(*headings: str) -> list[tuple[str, Kind]]:
     return [(heading, "figure") for heading in headings]
 
 
-def _table(columns: Sequence[tuple[str, Kind]], rows: Iterable[Sequence[str]]) -> Table:
+def build_table(columns: Sequence[tuple[str, Kind]], rows: Iterable[Sequence[str]]) -> Table:
     """Leaves out the empty columns, but for the first."""
     cells = [[wording.visible(cell) for cell in row] for row in rows]
     kept = [index for index in range(len(columns)) if not index or any(r[index] for r in cells)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from narrowbit._quality.reports import tables, wording
+from narrowbit._quality.reports import tables, tuning_tables, wording
 from narrowbit._quality.reports.environment import Environment
 from narrowbit._quality.reports.tables import Kind, Table
 from narrowbit._quality.results import Case
@@ -44,6 +44,11 @@ def render_case(case: Case, width: int = UNLIMITED) -> Text:
     if not case.passed:
         shown.append(tables.layer_table(case, _WORST_SHOWN))
     blocks = [heading, *(list(_table(table, width)) for table in shown if table)]
+    if case.tuning:
+        facts = tuning_tables.plan_facts(case.tuning, case.metrics)
+        blocks.append([line for fact in facts for line in _facts([fact], width)])
+        if parts := tuning_tables.sensitive_table(case.tuning, _WORST_SHOWN):
+            blocks.append(list(_table(parts, width)))
     outcome = wording.outcome(case)
     label = Text(f"{outcome}:", _STYLES[outcome])
     if reasons := wording.reasons(case):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from narrowbit._quality.results import Case, Metric, Setting
+from narrowbit._sizes import byte_unit, format_bytes
 
 # Control characters, line and paragraph separators, marks that reorder the text around them,
 # surrogates (from file names that are not UTF-8), and the two code points that XML also forbids.
@@ -12,6 +13,7 @@ _UNSAFE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 _LONGEST_NAME = 200
+_SIZE_KEY = "weight_bytes"  # of the metric that counts bytes
 
 
 def visible(text: str) -> str:
@@ -37,15 +39,34 @@ def figure(value: float | None) -> str:
 
 
 def limit_of(metric: Metric) -> str:
-    return "" if metric.limit is None else str(float(metric.limit)).removesuffix(".0")
+    if metric.limit is None:
+        return ""
+    if metric.key == _SIZE_KEY:
+        return size(metric.limit, _size_decimals(metric))
+    return str(float(metric.limit)).removesuffix(".0")
 
 
 def value_of(metric: Metric) -> str:
     """The value, with more digits where rounding would put it on the wrong side of the limit."""
+    if metric.key == _SIZE_KEY:
+        return size(metric.value, _size_decimals(metric))
     if metric.limit is None:
         return figure(metric.value)
     texts = [figure(metric.value), *(f"{metric.value:.{digits}g}" for digits in range(5, 18))]
     return next((t for t in texts if (float(t) <= metric.limit) == metric.passed), texts[-1])
+
+
+def size(count: float | None, decimals: int | None = None) -> str:
+    """In GB or MB, as a budget is given, and by default to at least three digits."""
+    if count is None or not math.isfinite(count):
+        return figure(count)
+    return format_bytes(count, decimals or (2 if count < 10 * byte_unit(count)[1] else 1))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or not math.isfinite(seconds):
+        return figure(seconds)
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.4g} ms"
 
 
 def memory(count: int | None) -> str:
@@ -85,6 +106,13 @@ def tally(cases: Sequence[Case]) -> str:
     broken = sum(case.error is not None for case in cases)
     text = f"{passed} of {len(cases)} case{'' if len(cases) == 1 else 's'} passed"
     return f"{text}, {broken} could not be run" if broken else text
+
+
+def _size_decimals(metric: Metric) -> int | None:
+    """More than usual where a size that is over its budget would look equal to it."""
+    choices = (None, *range(2, 10))
+    differing = (d for d in choices if size(metric.value, d) != size(metric.limit, d))
+    return None if metric.passed else next(differing, None)
 
 
 def _excess(metric: Metric) -> str:

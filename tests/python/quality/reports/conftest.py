@@ -8,6 +8,7 @@ import pytest
 
 from narrowbit._quality.reports import Report
 from narrowbit._quality.results import Case, Cost, LayerError, Metric, Passage, Sample
+from narrowbit._quality.tuning_results import PlanPoint, Sensitivity, Tuning
 
 GIB = 2**30
 
@@ -55,6 +56,39 @@ def image_case():
 
 
 @pytest.fixture
+def tuning():
+    """Three blocks, in which harm grows with depth, and a head that only int8 can take."""
+    parts = []
+    for block, chosen in enumerate(("int4", "int4", "int8")):
+        name, harm = f"model.layers.{block}", 10.0 ** (block - 4)
+        fused = tuple(f"{name}.self_attn.{letter}_proj" for letter in "qkv")
+        down = (f"{name}.mlp.down_proj",)
+        parts += [
+            Sensitivity("layers", fused, {"int4": harm, "int8": harm / 100}, "int4"),
+            Sensitivity("attention", (f"{name}.self_attn",), {"int8": harm / 10}, "int8"),
+            Sensitivity("layers", down, {"int4": 2 * harm, "int8": harm / 50}, chosen),
+        ]
+    parts.append(Sensitivity("layers", ("lm_head",), {"int8": 0.005}, "float"))
+    return Tuning(
+        goal="size",
+        metric="kl_mean",
+        max_bytes=None,
+        float_model=PlanPoint(270_000_000, None, 0.0),
+        estimates=tuple(PlanPoint(mb * 10**6, None, 10 ** (1 - mb / 60)) for mb in (110, 150, 240)),
+        searched=(PlanPoint(125_000_000, None, 0.07), PlanPoint(140_000_000, None, 0.03)),
+        gated=(PlanPoint(140_000_000, None, 0.06), PlanPoint(162_000_000, None, 0.0123)),
+        harm="KL (nats)",
+        sensitivities=tuple(parts),
+        shares={"int4": 0.625, "int8": 0.25, "float": 0.125},
+    )
+
+
+@pytest.fixture
+def tuned_case(text_case, tuning):
+    return dataclasses.replace(text_case, tuning=tuning)
+
+
+@pytest.fixture
 def broken_case():
     settings = {"device": "cuda:99"}
     return Case("wan", "video", "org/wan", "fp8", settings=settings, error="no such folder")
@@ -77,10 +111,11 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def case_saying(image_case):
+def case_saying(image_case, tuning):
     """Builds a failed case that has the given text wherever a user's text can be."""
 
     def build(text):
+        parts = (Sensitivity("layers", (text,), {"int8": 0.1}, "int8"),)
         return dataclasses.replace(
             image_case,
             id=text,
@@ -91,6 +126,7 @@ def case_saying(image_case):
             passages=(Passage(text, (text,), (0.5,)),),
             layers=tuple(LayerError(text, "fp8", 0.1) for _ in range(30)),
             faults=(text,),
+            tuning=dataclasses.replace(tuning, harm=text, sensitivities=parts),
         )
 
     return build

@@ -45,19 +45,20 @@ def test_every_case_of_a_suite_has_the_same_keys(suite):
     ]
 
 
-def test_the_manual_names_every_key(suite):
+def test_the_manual_names_every_key(suite, tuned_case):
     def keys(value):
         if isinstance(value, dict):
             for key, item in value.items():
                 yield key
-                if key not in ("versions", "devices", "settings", "scores"):
+                if key not in ("versions", "devices", "settings", "scores", "harms", "shares"):
                     yield from keys(list(item.values()) if key == "metrics" else item)
         elif isinstance(value, list):
             for item in value:
                 yield from keys(item)
 
     manual = Path(__file__).parents[4] / "docs" / "reports.md"
-    assert set(keys(strict_json(suite))) - set(re.findall(r"`(\w+)`", manual.read_text())) == set()
+    content = strict_json(Report([*suite.cases, tuned_case]))
+    assert set(keys(content)) - set(re.findall(r"`(\w+)`", manual.read_text())) == set()
 
 
 def test_json_holds_nan_infinity_and_numpy_scalars(image_case):

@@ -25,7 +25,7 @@ def column_chart(
     top, slot = ticks[-1], 1 / len(values)
     is_dense = len(values) > _MOST_WITH_GAPS
     gap = 0 if is_dense else 0.2 * slot
-    shapes = [_level(tick / top, "grid") for tick in ticks]
+    shapes = [level(tick / top, "grid") for tick in ticks]
     # A marked column has an outline, to show when it is under a pixel wide. Draw those last.
     for index in sorted(range(len(values)), key=lambda index: index in marked):
         value = values[index]
@@ -34,20 +34,20 @@ def column_chart(
             tag(
                 "rect",
                 tag("title", f"{names[index]}: {figure(value)}"),
-                x=_percent(index * slot + gap / 2),
-                y=_percent(1 - height),
-                width=_percent(slot - gap),
-                height=_percent(height),
+                x=percent(index * slot + gap / 2),
+                y=percent(1 - height),
+                width=percent(slot - gap),
+                height=percent(height),
                 class_=_colour(value, index in marked),
             )
         )
     if limit is not None and math.isfinite(limit):
-        shapes.append(_level(limit / top, "limit"))
+        shapes.append(level(limit / top, "limit"))
     return tag(
         "div",
         tag("div", *(tag("span", f"{tick:g}") for tick in reversed(ticks)), class_="ticks"),
         tag("svg", *shapes, role="img", aria_label=title),
-        tag("div", *(tag("span", *_breakable(names[end])) for end in (0, -1)), class_="ends"),
+        tag("div", *(tag("span", *breakable(names[end])) for end in (0, -1)), class_="ends"),
         class_="chart dense" if is_dense else "chart",
     )
 
@@ -57,18 +57,24 @@ def layer_bars(layers: Sequence[LayerError], *, marked: bool) -> Html:
     top = _largest(layer.error for layer in layers)
     rows = []
     for layer in layers:
-        length = f"width:{_percent(_share(layer.error, top))}"
+        length = f"width:{percent(_share(layer.error, top))}"
         bar = tag("span", class_=_colour(layer.error, marked), style=length)
-        name = tag("span", *_breakable(layer.name), " ", tag("small", layer.scheme), class_="name")
+        name = tag("span", *breakable(layer.name), " ", tag("small", layer.scheme), class_="name")
         error = tag("span", figure(layer.error), class_="figure")
         rows.append(tag("div", name, tag("span", bar, class_="track"), error))
     return tag("div", *rows, class_="bars")
 
 
-def _breakable(name: str) -> Iterator[str]:
+def breakable(name: str) -> Iterator[str]:
     """Lets a long name wrap at its dots and underscores."""
     for piece in re.split(r"(?<=[._])", name):
         yield from (piece, tag("wbr"))
+
+
+def round_step(least: float) -> float:
+    """The first of 1, 2, 5, 10 and so on, at any power of ten, that is at least `least`."""
+    unit = 10.0 ** math.floor(math.log10(least))
+    return next(unit * size for size in (1, 2, 5, 10, 20) if unit * size >= least)
 
 
 def _largest(values: Iterable[float]) -> float:
@@ -77,8 +83,7 @@ def _largest(values: Iterable[float]) -> float:
 
 def _ticks(largest: float) -> list[float]:
     """Round values from 0 to at least `largest`."""
-    unit = 10.0 ** math.floor(math.log10(largest / _MOST_STEPS))
-    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * _MOST_STEPS >= largest)
+    step = round_step(largest / _MOST_STEPS)
     return [step * index for index in range(math.ceil(largest / step) + 1)]
 
 
@@ -92,10 +97,10 @@ def _colour(value: float, is_marked: bool) -> str:
     return "marked" if is_marked else "plain"
 
 
-def _level(share: float, style: str) -> Html:
-    height = _percent(1 - share)
+def level(share: float, style: str) -> Html:
+    height = percent(1 - share)
     return tag("line", x1=0, x2="100%", y1=height, y2=height, class_=style)
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{share:.3%}"

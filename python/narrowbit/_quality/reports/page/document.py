@@ -9,6 +9,7 @@ from narrowbit._quality.reports.page.charts import column_chart, layer_bars
 from narrowbit._quality.reports.page.markup import Html, badge, facts, note, table, tag
 from narrowbit._quality.reports.page.passages import passages_section
 from narrowbit._quality.reports.page.pictures import samples_section
+from narrowbit._quality.reports.page.plan import plan_section
 from narrowbit._quality.results import Case
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -47,6 +48,7 @@ def _case(case: Case) -> Iterator[Html]:
         items = (tag("li", reason) for reason in reasons)
         yield tag("ul", *items, class_=f"reasons {outcome.lower()}")
     yield from map(table, filter(None, (tables.metric_table(case), tables.cost_table(case))))
+    yield from plan_section(case)
     yield from samples_section(case)
     yield from passages_section(case)
     yield from _layers_section(case)
