@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from narrowbit._checkpoint.compressed_tensors import is_packed
 from narrowbit._checkpoint.description import Layout
 from narrowbit.ops._arguments import BLOCK_SIZE
 
@@ -22,15 +23,17 @@ def warnings(layout: Layout, method: str) -> Iterator[str]:
 
 
 def _transformers_reads_experts(layout: Layout, method: str) -> bool:
-    """It decodes experts to floats, and expects all of them in FP8 per channel, or all packed."""
+    """It decodes experts to floats, and expects all of them in FP8 per channel, or packed alike."""
     schemes = {own for layer, own in layout.quantized.items() if ".experts." in layer.names[0]}
     if method != "compressed-tensors":
         return not schemes
     if not schemes and not layout.float_experts:
         return True
     kinds = {(own.dtype, own.granularity) for own in schemes or layout.quantized.values()}
-    is_packed = {own.packing for own in schemes} == {"int4"} and not layout.float_experts
-    return is_packed or kinds == {(torch.float8_e4m3fn, "channel")}
+    are_packed_alike = len(schemes) == 1 and all(map(is_packed, schemes))
+    return (are_packed_alike and not layout.float_experts) or kinds == {
+        (torch.float8_e4m3fn, "channel")
+    }
 
 
 def _vllm_obstacle(layout: Layout) -> str | None:

@@ -255,7 +255,7 @@ def test_a_config_without_experts_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "skip", "is_readable"),
     [
-        *((scheme, None, True) for scheme in ("fp8", "fp8-weight", "int4")),
+        *((scheme, None, True) for scheme in ("fp8", "fp8-weight", "int8-weight", "int4")),
         *((scheme, ["experts"], True) for scheme in ("fp8", "nf4")),
         *((scheme, None, False) for scheme in ("int8", "fp8-block", "nf4")),
         *((scheme, ["experts"], False) for scheme in ("int8", "int4")),
@@ -274,3 +274,10 @@ def test_saving_warns_unless_plain_transformers_reads_the_experts(
         tokens = torch.randn(1, 20, 256).bfloat16()
         with torch.no_grad():
             assert relative_error(*(m.model.layers[0].mlp(tokens) for m in (theirs, model))) < 0.1
+
+
+def test_saving_warns_of_experts_that_are_packed_in_two_ways(tmp_path):
+    model = tiny_model("qwen3_moe", moe_intermediate_size=64)
+    narrowbit.quantize(model, "int4", skip=[EXPERTS])
+    with pytest.warns(UserWarning, match="misreads"):
+        saved(narrowbit.quantize(model, "int8-weight"), tmp_path)

@@ -161,7 +161,7 @@ def test_device_map(scheme, device, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
-@pytest.mark.parametrize("scheme", ["int8", "fp8-static", "nf4", "int4"])
+@pytest.mark.parametrize("scheme", ["int8", "int8-weight", "fp8-static", "nf4", "int4"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_offloading(architecture, scheme, device, tmp_path):
     model = quantized(architecture, scheme).to(device)

@@ -40,6 +40,7 @@ def fp8(run, folders, tmp_path):
     [
         ("flux", "fp8", {"include": ["text_encoder_2", "norm1.linear"], "skip": ["ff", "*.o"]}),
         ("wan-2.2", "nf4", {"skip": ["transformer"]}),
+        ("wan-2.2", "int8-weight", {}),
         ("z-image", "int4", {"include": ["text_encoder"]}),
     ],
 )

@@ -65,6 +65,7 @@ def held(folder):
     ("scheme", "format"),
     [
         *((scheme, None) for scheme in ("int8", "fp8-block", "fp8-weight", "int4", "nf4", "fp4")),
+        ("int8-weight", None),
         *((scheme, "quark") for scheme in ("int8", "fp8", "int4")),
     ],
 )
@@ -138,6 +139,7 @@ def test_options(assert_as_in_memory, source):
         ("qwen3_moe", "fp8-block", None),
         ("qwen3_moe", "int4", None),
         ("qwen3_moe", "nf4", None),
+        ("mixtral", "int8-weight", None),
         ("gpt_oss", "int8", None),  # whose experts stay float
     ],
 )

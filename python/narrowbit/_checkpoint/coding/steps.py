@@ -91,6 +91,9 @@ class Unpack(Step):
 
     # A field at a time, so that nothing but the result is as large as the values.
     def decode(self, tensor: Tensor, siblings: Siblings) -> Tensor:
+        if self.bits == 8:  # a word's bytes are its values already
+            values = tensor.contiguous().flatten().view(torch.uint8)
+            return values.view(*tensor.shape[:-1], -1)[..., : self.count]
         order = self._order()
         values = tensor.new_empty((*tensor.shape, len(order)), dtype=torch.uint8)
         for field, index in enumerate(order):
@@ -101,6 +104,8 @@ class Unpack(Step):
         order = self._order()
         if spare := -self.count % len(order):
             tensor = torch.nn.functional.pad(tensor, (0, spare))
+        if self.bits == 8:
+            return tensor.contiguous().flatten().view(torch.int32).view(*tensor.shape[:-1], -1)
         words = tensor[..., :: len(order)].int()
         for field, index in enumerate(order[1:], start=1):
             words |= tensor[..., index :: len(order)].int().bitwise_left_shift_(field * self.bits)

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from narrowbit._checkpoint.coding import Coding, Weights, specs_of
+import torch
+
+from narrowbit._checkpoint.coding import Coding, specs_of
 from narrowbit._checkpoint.compressed_tensors import spelling, tensors
 from narrowbit._checkpoint.description import Layer, Layout
 from narrowbit._nn.schemes import Scheme
@@ -35,14 +37,15 @@ def write(layout: Layout) -> dict[str, Any]:
 
 def coding(layer: Layer, scheme: Scheme) -> Coding:
     weights, inputs = specs_of(scheme)
-    packed = _stored_as(weights) == spelling.PACKED_FORMAT
-    return tensors.coding(layer, weights, inputs, packed=packed, reordered=scheme.reordered)
+    return tensors.coding(
+        layer, weights, inputs, packed=is_packed(scheme), reordered=scheme.reordered
+    )
 
 
-def _stored_as(weights: Weights) -> str:
-    if weights.element == "int4":
-        return spelling.PACKED_FORMAT
-    return f"{spelling.ELEMENTS[weights.element][0]}-quantized"
+def is_packed(scheme: Scheme) -> bool:
+    """vLLM takes integer weights with float inputs only so, and never with one scale for all."""
+    is_weight_only = scheme.activations == "float" and scheme.granularity in ("channel", "group")
+    return scheme.packing == "int4" or (scheme.dtype == torch.int8 and is_weight_only)
 
 
 def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, An
         arguments[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
     return {
         "targets": targets,
-        "format": _stored_as(weights),
+        "format": spelling.PACKED_FORMAT if is_packed(scheme) else f"{kind}-quantized",
         "weights": arguments,
         "input_activations": inputs
         and element | {"symmetric": inputs.symmetric} | spelling.ACTIVATIONS[inputs.activations],
