@@ -35,6 +35,10 @@ class Origin:
         return self.is_reusable and now == then
 
 
+def origin_of(model: object) -> Origin | None:
+    return getattr(getattr(model, "hf_quantizer", None), "origin", None)
+
+
 def remember(contents: Contents) -> Origin:
     block = json.loads(json.dumps(contents.block, sort_keys=True))  # as transformers will save it
     return Origin(

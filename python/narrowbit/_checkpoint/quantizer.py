@@ -17,7 +17,7 @@ from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig,
 from narrowbit._checkpoint.contents import survey
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.origin import Origin, remember
+from narrowbit._checkpoint.origin import Origin, origin_of, remember
 from narrowbit._checkpoint.placeholders import restore_shapes
 from narrowbit._checkpoint.validation import check_complete, check_values
 
@@ -155,8 +155,7 @@ def mark_quantized(model: torch.nn.Module, format: str | None = None) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and quantized_layers(module):
             quantizer = Quantizer(StoredConfig(quant_method=METHOD))
-            previous = getattr(getattr(module, "hf_quantizer", None), "origin", None)
-            quantizer.format, quantizer.origin = format, described.get(module, previous)
+            quantizer.format, quantizer.origin = format, described.get(module, origin_of(module))
             # An inner model's config is the outer one's, or a part of it.
             if module not in described:
                 # Schemes that no format holds together still run. Saving them raises.

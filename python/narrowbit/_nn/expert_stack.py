@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import ops
-from narrowbit._nn.linear import QuantizedLinear
+from narrowbit._nn.linear import QuantizedLinear, frozen
 from narrowbit._nn.schemes import Scheme
 from narrowbit._nn.storage.eight_bit import EightBitStorage
 from narrowbit.ops import _core
@@ -57,8 +57,8 @@ class ExpertStack(nn.Module):
         codes = torch.stack([layer.weight.detach().view(torch.uint8) for layer in layers])
         scales = torch.stack([torch.atleast_2d(layer.weight_scale.detach()) for layer in layers])
         scales = scales.repeat_interleave(self._scale_copies, dim=1)[:, :rows]
-        self.codes = _frozen(codes.view(len(experts), -1, codes.shape[2]).view(self.scheme.dtype))
-        self.scales = _frozen(scales.reshape(len(experts), -1, scales.shape[2]).contiguous())
+        self.codes = frozen(codes.view(len(experts), -1, codes.shape[2]).view(self.scheme.dtype))
+        self.scales = frozen(scales.reshape(len(experts), -1, scales.shape[2]).contiguous())
 
     def forward(self, input: Tensor, expert_ids: Tensor) -> Tensor:
         """Takes [tokens, K] and ids [tokens] or [tokens, routes]. Returns [*ids.shape, N]."""
@@ -94,7 +94,7 @@ class ExpertStack(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.codes = _frozen(self.codes.view(self.scheme.dtype))
+        self.codes = frozen(self.codes.view(self.scheme.dtype))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets codes and scales follow a move, but not a cast."""
@@ -119,10 +119,6 @@ class ExpertStack(nn.Module):
         error_messages.extend(faults)
         if not faults:
             super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

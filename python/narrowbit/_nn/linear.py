@@ -119,7 +119,7 @@ class QuantizedLinear(nn.Linear):
     def _hold(self, tensors: dict[str, Tensor | None]) -> None:
         # Offloading and sharding move parameters and leave buffers behind.
         for name, tensor in tensors.items():
-            self.register_parameter(name, None if tensor is None else _frozen(tensor))
+            self.register_parameter(name, None if tensor is None else frozen(tensor))
 
     def forward(self, input: Tensor) -> Tensor:
         # Attribute access would go through Module.__getattr__ for each tensor.
@@ -221,7 +221,7 @@ class QuantizedLinear(nn.Linear):
         return self._storage.wrong_constant(name, given)
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
+def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
@@ -244,4 +244,4 @@ def _checked_input_scale(
             f"from_float: `input_scale` is {value!r}, "
             f"but scheme {scheme.name} needs one finite number above 0"
         )
-    return _frozen(scale.reshape(1).to(device, copy=True))
+    return frozen(scale.reshape(1).to(device, copy=True))

@@ -56,7 +56,7 @@ def require_plain(block: nn.Module) -> None:
         require(helper_methods(type(module)).isdisjoint(own), "one of its methods was replaced")
         if module is block:
             continue
-        require(not _has_hooks(module), f"`{name}` has a hook")
+        require(not has_hooks(module), f"`{name}` has a hook")
         require(not has_own_forward(module), f"`{name}` has a hook or its own forward")
         drops = isinstance(module, nn.Dropout) and module.training and module.p > 0
         require(not drops, "it is in training mode, with dropout")
@@ -68,10 +68,10 @@ def require_plain(block: nn.Module) -> None:
     require(kind in ("cpu", "cuda"), f"its tensors are on the {kind} device")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    """transformers never removes those that collect outputs, so its family asks on each call."""
-    names = {getattr(hook, "__name__", None) for hook in module._forward_hooks.values()}
-    return bool(module._forward_pre_hooks or names - {"output_capturing_hook"})
+def has_hooks(module: nn.Module) -> bool:
+    """transformers leaves its own in place, idle, after one call that asked for hidden states."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
 def require_linear(layer: Any) -> None:

@@ -7,10 +7,10 @@ from torch import nn
 
 from narrowbit._optimize.block import fuse
 from narrowbit._optimize.llama import generation  # noqa: F401  (puts its loop in place)
-from narrowbit._optimize.llama.architectures import has_hooks, is_known
+from narrowbit._optimize.llama.architectures import is_known
 from narrowbit._optimize.llama.layer import FusedLayer
 from narrowbit._optimize.llama.stack import StackForward, stack_forward
-from narrowbit._optimize.matching import MismatchError, has_own_forward, require
+from narrowbit._optimize.matching import MismatchError, has_hooks, has_own_forward, require
 from narrowbit._optimize.report import Report
 from narrowbit.ops._arguments import dtype_name
 

@@ -6,8 +6,6 @@ to be listed here as well as pass it.
 
 from typing import Any
 
-from torch import nn
-
 from narrowbit._optimize.matching import require
 
 ACTIVATIONS = {
@@ -33,12 +31,6 @@ def is_known(module: object, role: str) -> bool:
     kind = type(module)
     prefix = _CLASSES.get(kind.__module__)
     return prefix is not None and kind.__name__ == prefix + role
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """transformers leaves its own in place, idle, after one call that asked for hidden states."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
 def head_norms(attention: Any) -> tuple[Any, ...]:

@@ -14,12 +14,18 @@ from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsP
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowbit._attention.models import IMPLEMENTATION
-from narrowbit._optimize.llama.architectures import has_hooks, is_known
+from narrowbit._optimize.llama.architectures import is_known
 from narrowbit._optimize.llama.decoder import Decoder
 from narrowbit._optimize.llama.layer import FusedLayer
 from narrowbit._optimize.llama.loop import write
 from narrowbit._optimize.llama.stack import stack_forward
-from narrowbit._optimize.matching import MismatchError, has_own_forward, is_plain_call, require
+from narrowbit._optimize.matching import (
+    MismatchError,
+    has_hooks,
+    has_own_forward,
+    is_plain_call,
+    require,
+)
 
 _log = logging.getLogger("narrowbit")
 _CACHE_NAMES = ("cache", "past_key_values")  # since transformers renamed it, and before

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit._optimize.block import fused_forward
-from narrowbit._optimize.llama.architectures import has_hooks, is_known
+from narrowbit._optimize.llama.architectures import is_known
 from narrowbit._optimize.llama.layer import FusedLayer, Residual, normalize
-from narrowbit._optimize.matching import has_own_forward, is_plain_call
+from narrowbit._optimize.matching import has_hooks, has_own_forward, is_plain_call
 
 if TYPE_CHECKING:
     from narrowbit._optimize.llama.step import Step

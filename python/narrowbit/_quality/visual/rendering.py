@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from narrowbit._calibration.channel_flow import tensors_in
 from narrowbit._diffusion import denoisers
 
 _CALL_NAMES = {
@@ -133,20 +134,12 @@ def _watching(pipeline: Any) -> Iterator[list[Tensor]]:
     finite: list[Tensor] = []
 
     def watch(module: nn.Module, arguments: Any, output: Any) -> None:
-        finite.extend(tensor.isfinite().all() for tensor in _tensors_in(output))
+        finite.extend(tensor.isfinite().all() for tensor in tensors_in(output))
 
     with contextlib.ExitStack() as hooks:
         for denoiser in denoisers(pipeline).values():
             hooks.enter_context(denoiser.register_forward_hook(watch))
         yield finite
-
-
-def _tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, Mapping | list | tuple):
-        for part in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors_in(part)
 
 
 @contextlib.contextmanager
