@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from narrowbit._nn import QuantizedLinear
     from narrowbit._quality.gate import gate
     from narrowbit._quality.reports import Report
+    from narrowbit._quantize import Plan
+    from narrowbit._tune import UnmetLimitError, tune
 
 __all__ = [
     "NarrowbitConfig",
+    "Plan",
     "QuantizedLinear",
     "QuarkConfig",
     "Report",
+    "UnmetLimitError",
     "attention",
     "compat",
     "gate",
@@ -28,16 +32,19 @@ __all__ = [
     "quantize",
     "register",
     "save",
+    "tune",
     "unregister",
 ]
 
 # Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
 _HOMES = {
+    "Plan": "_quantize",
     "QuantizedLinear": "_nn",
     "Report": "_quality.reports",
     "attention": "_attention.drop_in",
     "gate": "_quality.gate",
     **dict.fromkeys(("load", "optimize", "quantize", "save"), "_api"),
+    **dict.fromkeys(("UnmetLimitError", "tune"), "_tune"),
     **dict.fromkeys(("NarrowbitConfig", "QuarkConfig", "register", "unregister"), "_checkpoint"),
 }
 

@@ -1,7 +1,7 @@
 """The calls on whole models, which hand each kind of model to the package that knows it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,16 +9,16 @@ import torch
 from narrowbit import _diffusion
 from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._optimize import optimize_with_report, unfused
-from narrowbit._quantize import log_report, quantize_with_report
+from narrowbit._quantize import Plan, log_report, quantize_with_report
 
 Model = TypeVar("Model")
 
 
 def quantize(
     model: Model,
-    scheme: str,
+    scheme: str | Plan | Mapping[str, Any] | os.PathLike[str],
     *,
-    calibration: str | Iterable[Any] | None = None,
+    calibration: str | os.PathLike[str] | Iterable[Any] | None = None,
     skip: Iterable[str] | None = None,
     include: Iterable[str] | None = None,
     attention: str | None = None,
@@ -27,9 +27,12 @@ def quantize(
 
     `model` is a `torch.nn.Module`, or a diffusers pipeline, whose denoisers are quantized.
     The experts of a transformers mixture-of-experts model are quantized too, without calibration.
-    `calibration` is None (the model is never run), "self" (a language model samples its own text)
-    or an iterable of inputs: tensors, tuples of arguments or dicts of keyword arguments. A pipeline
-    takes prompts, or dicts of its call's keywords.
+    `scheme` is a scheme's name, or a plan: a `Plan`, its dict, or the path of its .json file.
+    A plan takes the place of `skip`, `include` and `attention`.
+    `calibration` is None (a plan's own data; otherwise the model is never run), "self" (a language
+    model samples its own text), the `Path` of a text file, or an iterable of inputs: tensors,
+    tuples of arguments or dicts of keyword arguments. A pipeline takes prompts, dicts of its call's
+    keywords, or the `Path` of a file of them.
     `skip` names modules that stay float, by their names, the ends of their names, or globs.
     `include` names, in the same way, what would stay float by default: a pipeline's other
     components, or sensitive layers of a diffusion model.
@@ -67,6 +70,7 @@ def save(
 
     `format` is "compressed-tensors", "bitsandbytes" or "quark". By default a loaded model keeps its
     checkpoint's, and any other takes the first of these that holds its schemes.
+    A model that was quantized by a plan gets that plan beside it, as narrowbit-plan.json.
 
     The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
     but never another kind of folder, nor the one that the model was loaded from.

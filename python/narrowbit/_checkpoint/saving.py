@@ -1,9 +1,10 @@
-"""`narrowbit.save`."""
+"""`narrowbit.save` for transformers' models."""
 
+import contextlib
 import os
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from transformers import GenerationConfig, PreTrainedModel
 from narrowbit._checkpoint import other_loaders
 from narrowbit._checkpoint.folder import staged_folder
 from narrowbit._checkpoint.layout import describe, quantized_layers
+from narrowbit._checkpoint.origin import origin_of
 from narrowbit._checkpoint.quantizer import mark_quantized
 from narrowbit._checkpoint.writing import block_of
 from narrowbit._nn.float_layers import is_finite
+from narrowbit._quantize.remembered import write_plan
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 # A shard passes through host memory whole when the model is on a GPU or offloaded.
@@ -30,14 +33,6 @@ def save(
     format: str | None = None,
     force: bool = False,
 ) -> None:
-    """Writes a quantized transformers model to `folder`.
-
-    `format` is "compressed-tensors", "bitsandbytes" or "quark". By default a loaded model keeps its
-    checkpoint's, and any other takes the first of these that holds its schemes.
-
-    The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
-    but never another kind of folder, nor the one that the model was loaded from.
-    """
     save_with(model, folder, lambda staged: None, format=format, force=force)
 
 
@@ -55,24 +50,34 @@ def save_with(
     `write_model` writes the config and the tensors of a model that does not hold them.
     """
     model = _saveable(model)
-    origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
+    origin = origin_of(model)
     method = block_of(model, format, origin)["quant_method"]  # refuse before anything is written
     check_finite_parameters(model)
-    with staged_folder(folder, force=force, source=str(model.name_or_path)) as staged:
+    with staged_checkpoint(folder, force=force, source=str(model.name_or_path)) as staged:
         mark_quantized(model, format)
         for warning in other_loaders.warnings(describe(model), method):
             warnings.warn(warning, stacklevel=4)
+        write_plan(model, [model], staged)
         add_files(staged)
-        try:
-            (write_model or partial(_write_model, model))(staged)
-        except SafetensorError as error:
-            raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
+        (write_model or partial(_write_model, model))(staged)
         if model.can_generate():
             file = staged / "generation_config.json"
             model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
+
+
+@contextlib.contextmanager
+def staged_checkpoint(
+    folder: str | os.PathLike[str], *, force: bool, source: str
+) -> Iterator[Path]:
+    """`staged_folder`, for a model or a pipeline that safetensors writes."""
+    with staged_folder(folder, force=force, source=source) as staged:
+        try:
+            yield staged
+        except SafetensorError as error:
+            raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
         # safetensors makes its files private, which hides them from a server run by another user.
-        for shard in staged.glob("*.safetensors"):
-            shutil.copymode(staged / "config.json", shard)
+        for shard in staged.rglob("*.safetensors"):
+            shutil.copymode(next(staged.rglob("config.json")), shard)
 
 
 def check_finite_parameters(model: torch.nn.Module) -> None:

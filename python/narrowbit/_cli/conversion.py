@@ -1,6 +1,5 @@
 """The work of `narrowbit quantize`. Whatever can be checked is, before the weights are read."""
 
-import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,24 +13,27 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.folder import check_destination
 from narrowbit._checkpoint.formats import WRITERS
+from narrowbit._checkpoint.preprocessing import add_preprocessing
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._checkpoint.streaming import Stream
 from narrowbit._cli.terminal import note, progress_display
 from narrowbit._diffusion import quiet_diffusers, source_kind
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Report, quantize_with_report
+from narrowbit._quantize import Plan, Report, quantize_with_report
+from narrowbit._quantize.assignment import assign
+from narrowbit._quantize.plan import schemes_in
 from narrowbit._quantize.request import (
     calibration_inputs,
     calibration_text,
+    checked_plan,
     checked_scheme,
     default_calibration,
     explaining_failed_inputs,
+    with_inputs,
 )
-from narrowbit._quantize.selection import select_layers
+from narrowbit._quantize.selection import Selection
 
 _JSON_VERSION = 1
-# What prepares pictures and sound. Copied, since loading them needs packages that we do not.
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Conversion:
 
 def convert(
     model_name: str,
-    scheme_name: str,
+    scheme_name: str | None,
+    plan_file: str | None,
     output: str,
     calibration: str | None,
     skip: list[str] | None,
@@ -67,14 +70,14 @@ def convert(
     force: bool,
     device_name: str | None,
 ) -> Conversion:
-    scheme = checked_scheme(scheme_name, calibration)
+    scheme: Scheme | Plan
+    if plan_file is None:
+        scheme = checked_scheme(str(scheme_name), calibration)
+    else:
+        scheme, calibration = checked_plan(plan_file, calibration)
     if attention is not None and attention not in ATTENTION_CHOICES:
         raise ValueError(f"--attention is {attention!r}, but must be int8")
-    holding = [name for name, writer in WRITERS.items() if writer.holds(scheme)]
-    if format is not None and format not in holding:
-        raise ValueError(
-            f"--format is {format!r}, but must be {' or '.join(holding)} for {scheme_name}"
-        )
+    _check_format(format, schemes_in(scheme))
     device = models.choose_device(device_name)
     text = calibration_text(calibration)
     source = Source(model_name)
@@ -99,16 +102,18 @@ def convert(
         if text is not None and tokenizer is None:
             raise ValueError(f"{model_name} has no tokenizer, which --calibration FILE needs")
         model = models.load_model(source, torch.device("meta"))
-        calibration = calibration or default_calibration(model, scheme)
-        stream = _stream(model, source, scheme, skip) if calibration == "none" else None
+        if isinstance(scheme, Scheme):
+            calibration = calibration or default_calibration(model, scheme)
+        calibration = calibration or "none"
+        selection = assign(model, scheme, skip=skip, is_loaded=False).selection
+        stream = _stream(model, source, selection) if calibration == "none" else None
         if stream is None:
             model = models.load_model(source, device)
         inputs = calibration_inputs(model, tokenizer, calibration, text)
         with progress_display() as progress, explaining_failed_inputs():
             report = quantize_with_report(
                 model,
-                scheme,
-                calibration=inputs,
+                **with_inputs(scheme, inputs),
                 skip=skip,
                 attention=attention,
                 tokenizer=tokenizer,
@@ -121,32 +126,25 @@ def convert(
             else:
                 bar = partial(progress, "Quantizing")
                 write_model = partial(stream.write, format=format, device=device, progress=bar)
-            add_files = partial(_add_preprocessing, source, tokenizer)
+            add_files = partial(add_preprocessing, source, tokenizer)
             save_with(model, target, add_files, format=format, force=force, write_model=write_model)
     sizes = _weight_bytes(source), _weight_bytes(Source(target))
     return Conversion(report, target, calibration, stream is not None, *sizes)
 
 
-def _stream(
-    empty: PreTrainedModel, source: Source, scheme: Scheme, skip: list[str] | None
-) -> Stream | None:
-    selection = select_layers(empty, scheme, skip, is_loaded=False)
+def _check_format(format: str | None, schemes: list[Scheme]) -> None:
+    holding = [name for name, writer in WRITERS.items() if all(map(writer.holds, schemes))]
+    if format is not None and format not in holding:
+        names = " and ".join(scheme.name for scheme in schemes)
+        raise ValueError(f"--format is {format!r}, but must be {' or '.join(holding)} for {names}")
+
+
+def _stream(empty: PreTrainedModel, source: Source, selection: Selection) -> Stream | None:
     stream = Stream(empty, source.weight_files(), selection)
     if obstacle := stream.obstacle():
         note(f"Loading the whole float model, as it cannot be streamed: {obstacle}")
         return None
     return stream
-
-
-def _add_preprocessing(source: Source, tokenizer: Any | None, folder: Path) -> None:
-    if tokenizer is not None:
-        try:
-            tokenizer.save_pretrained(folder)
-        except Exception as error:  # the tokenizers library reports a full disk as plain Exception
-            raise OSError(f"could not write the tokenizer: {error}") from error
-    for name in _PROCESSOR_FILES:
-        if file := source.find(name):
-            shutil.copyfile(file, folder / name)
 
 
 def _weight_bytes(source: Source) -> int:

@@ -1,5 +1,7 @@
 """The work of `narrowbit quantize` on a pipeline, or on one model of diffusers."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,17 +11,19 @@ import torch
 
 from narrowbit._calibration import Progress
 from narrowbit._checkpoint.files import Source
+from narrowbit._checkpoint.saving import staged_checkpoint
 from narrowbit._cli.terminal import note
 from narrowbit._diffusion import quantize_pipeline
 from narrowbit._diffusion.calibration_file import calls_in
 from narrowbit._diffusion.checkpoint import load, save
-from narrowbit._diffusion.checkpoint.saving import staged
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
 from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Report, quantize_with_report
-from narrowbit._quantize.request import explaining_failed_inputs
+from narrowbit._quantize import Plan, Report, quantize_with_report
+from narrowbit._quantize.calibration_data import static_scheme
+from narrowbit._quantize.plan_file import PLAN_FILE
+from narrowbit._quantize.request import explaining_failed_inputs, with_inputs
 
 # The report, whether it was streamed, and the bytes of weights before and after.
 Outcome = tuple[Report, bool, int, int]
@@ -29,7 +33,7 @@ Outcome = tuple[Report, bool, int, int]
 class Job:
     source: Source
     target: Path
-    scheme: Scheme
+    scheme: Scheme | Plan
     calibration: str  # "none", "self", or the name of the file that held `text`
     text: str | None
     skip: list[str] | None
@@ -41,7 +45,7 @@ class Job:
 
 
 def convert_model(job: Job, progress: Progress) -> Outcome:
-    if job.calibration != "none" or job.scheme.activations == "static":
+    if job.calibration != "none" or static_scheme(job.scheme):
         raise ValueError(
             f"{job.source.name} cannot be calibrated without its pipeline; give that instead"
         )
@@ -49,7 +53,7 @@ def convert_model(job: Job, progress: Progress) -> Outcome:
     _check_float(job, is_quantized=stored.block is not None)
     stream = ModelStream(stored)
     report = quantize_with_report(stream.model, job.scheme, is_loaded=False, **_choices(job))
-    with staged(job.target, force=job.force, source=job.source.name) as folder:
+    with _staged(job, report, job.source.name) as folder:
         bar = partial(progress, "Quantizing")
         stream.write(folder, format=job.format, device=job.device, progress=bar)
     return report, True, _size(stored.files), _size(Source(job.target).weight_files(STEM))
@@ -66,11 +70,19 @@ def convert_pipeline(job: Job, progress: Progress) -> Outcome:
         note(f"Loading the whole float pipeline, as it cannot be streamed: {obstacle}")
     if is_streamed := calls is None and not obstacle:
         report: Report = stream.quantize(job.attention)
-        with staged(job.target, force=job.force, source=str(stored.folder)) as folder:
+        with _staged(job, report, str(stored.folder)) as folder:
             stream.write(folder, format=job.format, device=job.device, progress=progress)
     else:
         report = _in_memory(job, stored, calls, progress)
     return report, is_streamed, _pipeline_size(stored), _pipeline_size(StoredPipeline(job.target))
+
+
+@contextlib.contextmanager
+def _staged(job: Job, report: Report, source: str) -> Iterator[Path]:
+    with staged_checkpoint(job.target, force=job.force, source=source) as folder:
+        if report.plan:
+            report.plan.save(folder / PLAN_FILE)
+        yield folder
 
 
 def _in_memory(
@@ -86,7 +98,7 @@ def _in_memory(
             pipeline.to(job.device)
     with explaining_failed_inputs():
         report = quantize_pipeline(
-            pipeline, job.scheme, calibration=calls, progress=progress, **_choices(job)
+            pipeline, progress=progress, **with_inputs(job.scheme, calls), **_choices(job)
         )
     progress("Saving", 0, 0)
     save(pipeline, job.target, format=job.format, force=job.force)
@@ -95,9 +107,10 @@ def _in_memory(
 
 def _calibration_calls(job: Job) -> list[Any] | None:
     if job.text is None:
-        if job.calibration == "self" or job.scheme.activations == "static":
+        if job.calibration == "self" or static_scheme(job.scheme):
+            name = job.scheme.origin if isinstance(job.scheme, Plan) else job.scheme.name
             raise ValueError(
-                f"{job.scheme.name} needs --calibration FILE to calibrate a pipeline, "
+                f"{name} needs --calibration FILE to calibrate a pipeline, "
                 "with a prompt on each line"
             )
         return None

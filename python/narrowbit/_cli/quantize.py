@@ -6,29 +6,37 @@ from typing import Annotated
 import typer
 
 from narrowbit._cli import options
-from narrowbit._cli.terminal import format_bytes
+from narrowbit._sizes import format_bytes
 
 
 def quantize(
     model: options.Model,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ],
     scheme: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="S",
             help="int8, fp8, int8-static, fp8-static, fp8-block, int8-weight, fp8-weight, "
             "nf4, fp4 or int4.",
         ),
-    ],
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
-    ],
+    ] = None,
+    plan: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="In place of --scheme: a plan with a scheme for each layer, "
+            "or a checkpoint that holds one.",
+        ),
+    ] = None,
     calibration: Annotated[
         str | None,
         typer.Option(
             metavar="FILE|self|none",
             help="A text file to calibrate on, self for text that the model samples, or none. "
             "For a pipeline, a file of prompts.",
-            show_default="self for a language model in int8, fp8 or a static scheme",
+            show_default="a plan's own; self for a language model in int8, fp8 or a static scheme",
         ),
     ] = None,
     skip: Annotated[
@@ -61,10 +69,16 @@ def quantize(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Quantize a model or a diffusion pipeline, and save it."""
+    if (scheme is None) == (plan is None):
+        raise ValueError("give exactly one of --scheme and --plan")
+    if plan is not None:
+        for option, value in (("--skip", skip), ("--include", include), ("--attention", attention)):
+            if value:
+                raise ValueError(f"{option} cannot go with --plan; say it in the plan")
     from narrowbit._cli.conversion import convert
 
     result = convert(
-        model, scheme, output, calibration, skip, include, attention, format, force, device
+        model, scheme, plan, output, calibration, skip, include, attention, format, force, device
     )
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))

@@ -3,12 +3,16 @@
 import re
 import sys
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
+from narrowbit._nn import Scheme
+from narrowbit._quantize import Plan
+from narrowbit._quantize.patterns import FLOAT
+from narrowbit._quantize.rules import component_of
 from narrowbit._quantize.selection import checked_entries
 
 _DENOISER_NAME = re.compile(r"(^|_)(transformer|unet)(_|$)")
@@ -48,12 +52,43 @@ class Choice:
     # The entries that are left once those that name components are taken out.
     skip: list[str]
     include: list[str]
+    # For a plan: the chosen components that are not denoisers, and those that are not chosen.
+    by_name: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def options(self, scheme: Scheme | Plan) -> dict[str, Any]:
+        """The keywords that quantize a model of just the chosen components."""
+        if isinstance(scheme, Scheme):
+            return {"scheme": scheme, "skip": self.skip, "include": self.include}
+        rules = tuple(
+            rule
+            for rule in scheme.rules
+            if rule.scheme != FLOAT or component_of(rule.pattern) not in self.left_out
+        )
+        plan = replace(scheme, rules=rules, skip=tuple(self.skip))
+        return {"scheme": plan, "by_name": self.by_name}
 
 
 def choose(
+    classes: dict[str, str],
+    scheme: Scheme | Plan,
+    skip: Iterable[str] | None,
+    include: Iterable[str] | None,
+) -> Choice:
+    """`classes` has the class name of each model."""
+    if isinstance(scheme, Scheme):
+        return _by_entries(classes, skip, include)
+    named = {component_of(rule.pattern) for rule in scheme.rules if rule.scheme != FLOAT}
+    added = [name for name, own in classes.items() if name in named and not is_denoiser(name, own)]
+    choice = _by_entries(classes, scheme.skip, added)
+    left_out = [name for name in classes if name not in choice.components]
+    return replace(choice, by_name=added, left_out=left_out)
+
+
+def _by_entries(
     classes: dict[str, str], skip: Iterable[str] | None, include: Iterable[str] | None
 ) -> Choice:
-    """`classes` has the class name of each model. To name a component names none of its layers."""
+    """To name a component names none of its layers."""
     added, include = _split(checked_entries("include", include), classes)
     removed, skip = _split(checked_entries("skip", skip), classes)
     chosen = [

@@ -1,19 +1,32 @@
 """Quantizes the chosen components of a pipeline as one model, so that all change or none."""
 
 import inspect
+import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from narrowbit._calibration import Progress
+from narrowbit._calibration import Progress, Study
+from narrowbit._diffusion.calibration_file import calls_in
 from narrowbit._diffusion.components import Choice, choose, models_of
 from narrowbit._diffusion.report import PipelineReport, Share
-from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.diffusers_models import check_plain
-from narrowbit._quantize import quantize_with_report
-from narrowbit._quantize.selection import Selection, select_layers
+from narrowbit._quantize import Plan, quantize_with_report
+from narrowbit._quantize.assignment import assign
+from narrowbit._quantize.calibration_data import (
+    Calibration,
+    data_for,
+    file_text,
+    static_scheme,
+    with_source,
+)
+from narrowbit._quantize.plan import SchemeOrPlan, scheme_or_plan
+from narrowbit._quantize.remembered import quantized_count, remember_plan
+from narrowbit._quantize.selection import Selection
 
 
 class Parts(nn.Module):
@@ -28,13 +41,12 @@ class Parts(nn.Module):
     def forward(self, **options: Any) -> None:
         self._pipeline(**options)
 
-    def select(self, scheme: Scheme, choice: Choice) -> Selection:
+    def select(self, scheme: Scheme | Plan, choice: Choice) -> Selection:
         """What `quantize` will take, found without reading a weight."""
-        selection = select_layers(
-            self, scheme, choice.skip, include=choice.include, is_loaded=False
-        )
-        for name, model in self.named_children():
+        for model in self.children():
             check_plain("quantize", model)
+        selection = assign(self, is_loaded=False, **choice.options(scheme)).selection
+        for name, _ in self.named_children() if isinstance(scheme, Scheme) else ():
             if not any(path.startswith(f"{name}.") for path in selection.aliases):
                 raise ValueError(
                     f"quantize: component `{name}` needs a layer to quantize, but it has no float "
@@ -45,53 +57,74 @@ class Parts(nn.Module):
 
 def quantize_pipeline(
     pipeline: Any,
-    scheme: str | Scheme,
+    scheme: SchemeOrPlan,
     *,
-    calibration: str | Iterable[Any] | None = None,
+    calibration: Calibration = None,
     skip: Iterable[str] | None = None,
     include: Iterable[str] | None = None,
     attention: str | None = None,
     progress: Progress | None = None,
+    study: Study | None = None,
 ) -> PipelineReport:
-    """Does the work of `quantize` for a pipeline."""
-    scheme, models = get_scheme(scheme), models_of(pipeline)
+    """Does the work of `quantize` for a pipeline. A `study` is of its `chosen_parts`."""
+    scheme = scheme_or_plan(scheme, skip=skip, include=include, attention=attention)
+    models = models_of(pipeline)
     parts, choice = chosen_parts(pipeline, scheme, skip, include)
-    if calibration is None and scheme.activations == "static":
-        raise ValueError(f"quantize: `calibration` is None, but scheme {scheme.name} needs prompts")
-    return quantize_parts(
+    calls = None if study else _calibration_calls(pipeline, scheme, calibration, choice)
+    # The plan is to name the file, and not only the calls that were read from it.
+    if isinstance(scheme, Plan) and (calibration is None or isinstance(calibration, os.PathLike)):
+        scheme, calls = replace(with_source(scheme, calibration), inputs=calls), None
+    was_float = not quantized_count(models.values())
+    report = quantize_parts(
         parts,
         scheme,
         choice,
         {name: weights_of(model) for name, model in models.items()},
-        calibration=None if calibration is None else checked_calls(pipeline, calibration, choice),
+        calibration=calls,
         attention=attention,
         progress=progress,
+        study=study,
     )
+    if report.plan and was_float:
+        remember_plan(pipeline, report.plan, models.values())
+    return report
+
+
+def _calibration_calls(
+    pipeline: Any, scheme: Scheme | Plan, given: Calibration, choice: Choice
+) -> list[dict[str, Any]] | None:
+    data = data_for(scheme, given)
+    if data is None and (static := static_scheme(scheme)):
+        raise ValueError(f"quantize: `calibration` is None, but scheme {static.name} needs prompts")
+    if isinstance(data, os.PathLike):
+        data = calls_in(os.fspath(data), file_text(data))
+    return None if data is None else checked_calls(pipeline, data, choice)
 
 
 def chosen_parts(
-    pipeline: Any, scheme: Scheme, skip: Iterable[str] | None, include: Iterable[str] | None
+    pipeline: Any, scheme: Scheme | Plan, skip: Iterable[str] | None, include: Iterable[str] | None
 ) -> tuple[Parts, Choice]:
     """Checks the names, and changes nothing."""
     models = models_of(pipeline)
-    choice = choose({name: type(model).__name__ for name, model in models.items()}, skip, include)
+    classes = {name: type(model).__name__ for name, model in models.items()}
+    choice = choose(classes, scheme, skip, include)
     parts = Parts({name: models[name] for name in choice.components}, pipeline)
     parts.select(scheme, choice)
     return parts, choice
 
 
 def quantize_parts(
-    parts: Parts, scheme: Scheme, choice: Choice, totals: dict[str, int], **options: Any
+    parts: Parts, scheme: Scheme | Plan, choice: Choice, totals: dict[str, int], **options: Any
 ) -> PipelineReport:
     """`totals` counts the weights of each model of the pipeline."""
-    report = quantize_with_report(
-        parts, scheme, skip=choice.skip, include=choice.include, smooths=False, **options
-    )
+    report = quantize_with_report(parts, smooths=False, **choice.options(scheme), **options)
     quantized = dict.fromkeys(totals, 0)
     for path in report.quantized:
         quantized[path.partition(".")[0]] += weights_of(parts.get_submodule(path), biases=False)
     shares = {name: Share(quantized[name], total) for name, total in totals.items()}
     fields: dict[str, Any] = vars(report) | {"total_weights": sum(totals.values())}
+    if report.plan and isinstance(scheme, Plan):  # whole again, with its other components
+        fields["plan"] = replace(report.plan, rules=scheme.rules, skip=scheme.skip)
     return PipelineReport(**fields, components=shares)
 
 

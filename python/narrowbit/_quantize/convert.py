@@ -1,22 +1,30 @@
 """Builds every quantized layer beside the float model, then swaps them all in or none."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import os
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from narrowbit._attention import models as attention_models
-from narrowbit._calibration import LayerRecipe, Progress, Recipe, calibrate
-from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
+from narrowbit._calibration import LayerRecipe, Progress, Recipe, Study, calibrate, study_model
+from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.diffusers_models import check_plain, diffusers_models
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import projections_of
 from narrowbit._nn.float_layers import is_float_linear
 from narrowbit._nn.schemes import eight_bit_scheme
-from narrowbit._quantize.report import Report, abridged, by_reason
-from narrowbit._quantize.selection import EXPECTED_REASONS, Selection, select_layers
+from narrowbit._quantize.assignment import Assignment, assign, check_not_empty
+from narrowbit._quantize.calibration_data import Calibration, data_for, record_of_use, static_scheme
+from narrowbit._quantize.plan import Plan, SchemeOrPlan, scheme_or_plan
+from narrowbit._quantize.remembered import quantized_count, remember_plan
+from narrowbit._quantize.report import Report
+from narrowbit._quantize.selection import EXPECTED_REASONS
 from narrowbit._quantize.swap import swap_in
 
 _log = logging.getLogger("narrowbit")
@@ -30,9 +38,9 @@ def log_report(report: Report) -> None:
 
 def quantize_with_report(
     model: nn.Module,
-    scheme: str | Scheme,
+    scheme: SchemeOrPlan,
     *,
-    calibration: str | Iterable[Any] | None = None,
+    calibration: Calibration = None,
     skip: Iterable[str] | None = None,
     include: Iterable[str] | None = None,
     attention: str | None = None,
@@ -40,42 +48,66 @@ def quantize_with_report(
     progress: Progress | None = None,
     is_loaded: bool = True,
     smooths: bool = True,
+    study: Study | None = None,
+    by_name: Collection[str] = (),
 ) -> Report:
     """Does the work of `quantize`. With a `tokenizer`, calibration inputs may be strings.
 
     `progress(stage, done, total)` gets a total of 0 while the total is unknown. Unless it
     `is_loaded`, the model is on the meta device, and gets layers that hold no data either.
     Calibration `smooths` no diffusion model: LoRAs made for the float one would no longer fit.
+    A `study` of this model spares a plan its calibration. `by_name` is as for `assign`.
     """
-    scheme = get_scheme(scheme)
-    _check_arguments(model, scheme, calibration)
+    scheme = scheme_or_plan(scheme, skip=skip, include=include, attention=attention)
+    _check_model(model)
+    data = _checked_data(model, scheme, calibration, tokenizer) if study is None else None
     if attention is not None:
         attention_models.check_choice("quantize", model, attention)
-    selection = select_layers(model, scheme, skip, include=include, is_loaded=is_loaded)
-    if not selection.layers and not selection.experts:
-        raise ValueError(f"quantize: `model` needs a layer to quantize, but {_why_none(selection)}")
+    assignment = assign(
+        model, scheme, skip=skip, include=include, by_name=by_name, is_loaded=is_loaded
+    )
+    selection, was_float = assignment.selection, not quantized_count([model])
+    check_not_empty("quantize: `model`", selection)
+    for warning in assignment.warnings:
+        warnings.warn(warning, stacklevel=3)
     progress = progress or (lambda stage, done, total: None)
+    smooths = smooths and next(diffusers_models(model), None) is None
+    schemes, record = {name: assignment.schemes[name] for name in selection.layers}, None
     # Tensors made in inference mode could never be loaded into or trained through.
     with torch.inference_mode(False), torch.no_grad():
-        if calibration is None or not selection.layers:
-            recipe = Recipe({name: LayerRecipe(scheme) for name in selection.layers})
+        if (data is None and study is None) or not schemes:
+            recipe = Recipe({name: LayerRecipe(own) for name, own in schemes.items()})
+        elif isinstance(scheme, Plan):
+            if study is None:
+                layers = assignment.candidates
+                wanted = {name: [own] for name, own in schemes.items()}
+                study = study_model(
+                    model, layers, wanted, data, tokenizer, progress, smooths=smooths
+                )
+            recipe = study.recipe(schemes)
+            record = record_of_use(scheme, calibration, study.fingerprint)
+        elif study is not None:
+            recipe = study.recipe(schemes)
         else:
-            smooths = smooths and next(diffusers_models(model), None) is None
             recipe = calibrate(
-                model, selection.layers, scheme, calibration, tokenizer, progress, smooths=smooths
+                model, selection.layers, scheme, data, tokenizer, progress, smooths=smooths
             )
+        if isinstance(scheme, Plan):
+            scheme = replace(scheme, calibration=record, inputs=None, report=None)
         built = {}
-        for name, quantized in _build(model, scheme, selection, recipe):
+        for name, quantized in _build(model, assignment, recipe):
             built[name] = _with_device_hook(quantized, model.get_submodule(name))
             progress("Quantizing", len(built), len(selection.aliases))
-        report = _report(model, scheme, selection, recipe, built, attention)
+        report = _report(model, scheme, assignment, recipe, built, attention)
         swap_in(model, selection, recipe, built)
-    if attention is not None:
-        attention_models.switch(model)
+    if report.attention is not None:
+        attention_models.switch(model, assignment.blocks or None)
+    if report.plan and was_float:
+        remember_plan(model, report.plan, [model])
     return report
 
 
-def _check_arguments(model: object, scheme: Scheme, calibration: object) -> None:
+def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"quantize: `model` is a {type(model).__name__}, but needs to be a torch.nn.Module"
@@ -87,38 +119,37 @@ def _check_arguments(model: object, scheme: Scheme, calibration: object) -> None
             f"quantize: `model` is a bare {type(model).__name__}, which cannot be replaced in "
             "place; wrap it in nn.Sequential or use QuantizedLinear.from_float"
         )
-    if calibration is None and scheme.activations == "static":
+
+
+def _checked_data(
+    model: nn.Module, scheme: Scheme | Plan, given: Calibration, tokenizer: Any
+) -> Calibration:
+    data = data_for(scheme, given)
+    if data is None and (static := static_scheme(scheme)):
         raise ValueError(
-            f"quantize: `calibration` is None, but scheme {scheme.name} needs sample inputs, "
+            f"quantize: `calibration` is None, but scheme {static.name} needs sample inputs, "
             'or "self" for a language model'
         )
-    if calibration is not None and scheme.activations == "float":
-        raise ValueError(
-            f"quantize: `calibration` was given, but needs to be None for scheme {scheme.name}, "
-            "which leaves activations float"
-        )
+    if isinstance(data, os.PathLike):
+        from narrowbit._quantize.request import file_inputs  # which loads transformers
 
-
-def _why_none(selection: Selection) -> str:
-    if not selection.kept_float:
-        return "has no float nn.Linear or Conv1D; is it quantized already?"
-    reasons = (
-        f"{abridged(names)} ({why})" for why, names in by_reason(selection.kept_float).items()
-    )
-    return f"all of them stay float: {'; '.join(reasons)}"
+        return file_inputs(model, tokenizer, data)
+    return data
 
 
 def _build(
-    model: nn.Module, scheme: Scheme, selection: Selection, recipe: Recipe
+    model: nn.Module, assignment: Assignment, recipe: Recipe
 ) -> Iterator[tuple[str, nn.Module]]:
+    selection = assignment.selection
     for name, layer in selection.layers.items():
         yield name, recipe.layers[name].build(layer)
     if not selection.experts:
         return
-    if scheme.activations == "static":  # calibration gives an expert few tokens, or none
-        scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
     projections = projections_of(model)
     for name, experts in selection.experts.items():
+        scheme = assignment.schemes[name]
+        if scheme.activations == "static":  # calibration gives an expert few tokens, or none
+            scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
         yield name, QuantizedExperts.from_float(experts, scheme, projections)
 
 
@@ -139,30 +170,41 @@ def _scheme_names(module: nn.Module) -> str:
 
 def _report(
     model: nn.Module,
-    scheme: Scheme,
-    selection: Selection,
+    scheme: Scheme | Plan,
+    assignment: Assignment,
     recipe: Recipe,
     built: dict[str, nn.Module],
     attention: str | None,
 ) -> Report:
+    selection, asked = assignment.selection, assignment.schemes
     layers = {name: layer for name, layer in built.items() if isinstance(layer, QuantizedLinear)}
     weight_only = [
-        name for name, layer in layers.items() if layer.scheme.activations != scheme.activations
+        name
+        for name, layer in layers.items()
+        if layer.scheme.activations != asked[name].activations
     ]
     sizes = {name: layer.in_features * layer.out_features for name, layer in layers.items()}
     for name, experts in selection.experts.items():
         sizes[name] = sum(weight.numel() for weight in experts.parameters())
     sized = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
+    quantized = {name: _scheme_names(module) for name, module in built.items()}
+    scheme_weights: Counter[str] = Counter()
+    for name, size in sizes.items():
+        scheme_weights[quantized[name]] += size
     return Report(
-        scheme=scheme.name,
-        quantized={name: _scheme_names(module) for name, module in built.items()},
+        scheme="plan" if isinstance(scheme, Plan) else scheme.name,
+        quantized=quantized,
         quantized_weights=sum(sizes.values()),
+        scheme_weights=dict(scheme_weights),
         total_weights=sum(tensor.numel() for tensor in sized),
         kept_float=selection.kept_float,
         calibration_inputs=recipe.inputs,
         weight_only=weight_only,
         weight_only_weights=sum(sizes[name] for name in weight_only),
         smoothed={name: own.alpha for name, own in recipe.layers.items() if own.alpha is not None},
+        compensated=recipe.compensated,
         unreached=recipe.unreached,
-        attention=attention,
+        attention="int8" if assignment.blocks else attention,
+        attention_blocks=assignment.blocks,
+        plan=scheme if isinstance(scheme, Plan) else None,
     )

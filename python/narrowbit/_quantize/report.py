@@ -7,30 +7,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from narrowbit._quantize.plan import Plan
+
 
 @dataclass(frozen=True)
 class Report:
-    scheme: str
+    scheme: str  # or "plan"
     quantized: dict[str, str]  # layer -> the scheme that it got
     quantized_weights: int
+    scheme_weights: dict[str, int]  # how many of them each scheme got
     total_weights: int  # every parameter of the model, embeddings and norms included
     kept_float: dict[str, str]  # layer -> why
     calibration_inputs: int
     weight_only: list[str]  # outlier layers, whose inputs stay float
     weight_only_weights: int
     smoothed: dict[str, float]  # layer -> alpha
+    compensated: list[str]  # layers rounded with error compensation
     unreached: list[str]  # layers that no calibration input ran
     attention: str | None
+    attention_blocks: list[str]  # those that a plan switched
+    plan: Plan | None  # with the calibration that was really used
 
     def summary(self) -> list[str]:
         """A few lines for a person to read."""
-        share = self.quantized_weights / self.total_weights
-        lines = [f"Quantized {_count(self.quantized)} to {self.scheme}: {share:.1%} of the weights"]
-        lines += [
-            f"Fitted {_count(names)} to {scheme}: {abridged(names)}"
-            for scheme, names in by_reason(self.quantized).items()
-            if scheme != self.scheme and names[0] not in self.weight_only
-        ]
+        lines = self._scheme_lines()
         lines += self.float_lines().values()
         if self.calibration_inputs and not self.smoothed:
             lines.append(f"Calibrated on {self.calibration_inputs} input(s), without smoothing")
@@ -39,6 +39,8 @@ class Report:
                 f"Smoothed {_count(self.smoothed)} "
                 f"after {self.calibration_inputs} calibration input(s)"
             )
+        if self.compensated:
+            lines.append(f"Rounded {_count(self.compensated)} with error compensation")
         if self.weight_only:
             share = self.weight_only_weights / self.quantized_weights
             lines.append(
@@ -50,7 +52,20 @@ class Report:
                 f"Calibration never ran {_count(self.unreached)}: {abridged(self.unreached)}"
             )
         if self.attention:
-            lines.append(f"Switched attention to {self.attention}, wherever that is faster")
+            where = f" in {abridged(self.attention_blocks)}" if self.attention_blocks else ""
+            lines.append(f"Switched attention to {self.attention}{where}, wherever that is faster")
+        return lines
+
+    def _scheme_lines(self) -> list[str]:
+        how = "by the plan" if self.plan else f"to {self.scheme}"
+        share = self.quantized_weights / self.total_weights
+        lines = [f"Quantized {_count(self.quantized)} {how}: {share:.1%} of the weights"]
+        for scheme, names in by_reason(self.quantized).items():
+            if self.plan:
+                share = self.scheme_weights[scheme] / self.total_weights
+                lines.append(f"Gave {_count(names)} {scheme}: {share:.1%} of the weights")
+            elif scheme != self.scheme and names[0] not in self.weight_only:
+                lines.append(f"Fitted {_count(names)} to {scheme}: {abridged(names)}")
         return lines
 
     def float_lines(self) -> dict[str, str]:
@@ -63,7 +78,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Every field, ready for JSON."""
         share = self.quantized_weights / self.total_weights
-        return {**dataclasses.asdict(self), "quantized_share": share}
+        plan = self.plan and self.plan.to_dict()
+        return {**dataclasses.asdict(self), "plan": plan, "quantized_share": share}
 
 
 def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:

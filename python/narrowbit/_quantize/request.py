@@ -1,8 +1,9 @@
-"""What `--scheme` and `--calibration` ask for, in `narrowbit quantize` and `narrowbit gate`."""
+"""What `--scheme`, `--plan` and `--calibration` ask for, in `narrowbit quantize` and `gate`."""
 
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +11,61 @@ from transformers import PreTrainedModel
 
 from narrowbit._calibration import text_windows
 from narrowbit._checkpoint import models
+from narrowbit._checkpoint.files import Source
 from narrowbit._nn import SCHEMES, Scheme
-from narrowbit._text_file import read_text
+from narrowbit._quantize.calibration_data import (
+    file_text,
+    recorded_data,
+    source_name,
+    static_scheme,
+    why_useless,
+    with_source,
+)
+from narrowbit._quantize.plan import Plan
 
 
 def checked_scheme(name: str, calibration: str | None) -> Scheme:
     if name not in SCHEMES:
         raise ValueError(f"--scheme is {name!r}, but must be one of {', '.join(SCHEMES)}")
-    scheme = SCHEMES[name]
-    if scheme.activations == "static" and calibration == "none":
-        raise ValueError(f"--calibration is none, but {name} needs a FILE or self")
-    if scheme.activations == "float" and calibration not in (None, "none"):
-        raise ValueError(f"--calibration has no use with {name}, which leaves activations float")
-    return scheme
+    _check_calibration(SCHEMES[name], calibration)
+    return SCHEMES[name]
+
+
+def checked_plan(file: str, calibration: str | None) -> tuple[Plan, str]:
+    """The plan, naming the data that it will get, and that data as `--calibration` spells it."""
+    plan = Plan.load(file)
+    _check_calibration(plan, calibration)
+    if calibration == "none":
+        return replace(plan, calibration=None), calibration
+    if calibration is not None:
+        return with_source(
+            plan, "self" if calibration == "self" else Path(calibration)
+        ), calibration
+    if data := recorded_data(plan, "give --calibration FILE, self or none"):
+        return plan, source_name(data)
+    if static := static_scheme(plan):
+        raise ValueError(f"{plan.origin} records no calibration, but {static.name} needs some")
+    return plan, "none"
+
+
+def _check_calibration(scheme: Scheme | Plan, calibration: str | None) -> None:
+    if calibration == "none" and (static := static_scheme(scheme)):
+        raise ValueError(f"--calibration is none, but {static.name} needs a FILE or self")
+    if calibration not in (None, "none") and (why := why_useless(scheme)):
+        raise ValueError(f"--calibration has no use with {why}")
+
+
+def with_inputs(scheme: Scheme | Plan, inputs: Any) -> dict[str, Any]:
+    """Keywords for `quantize`. A plan gets the inputs as its own, so that they keep their name."""
+    if isinstance(scheme, Plan):
+        return {"scheme": replace(scheme, inputs=inputs)}
+    return {"scheme": scheme, "calibration": inputs}
 
 
 def calibration_text(calibration: str | None) -> str | None:
     if calibration is None or calibration in ("self", "none"):
         return None
-    path = os.path.expanduser(calibration)
-    if not os.path.exists(path):
-        raise FileNotFoundError(
-            f"calibration file {calibration!r} does not exist; give a text file, self or none"
-        )
-    return read_text(Path(path))
+    return file_text(calibration)
 
 
 def default_calibration(model: PreTrainedModel, scheme: Scheme) -> str:
@@ -58,6 +90,20 @@ def calibration_inputs(
     if model.config.is_encoder_decoder:  # it makes the decoder's input from the labels
         return [{"input_ids": ids, "labels": ids} for ids in windows]
     return windows
+
+
+def file_inputs(model: Any, tokenizer: Any, file: os.PathLike[str]) -> list[Any]:
+    """Without a `tokenizer`, the one beside the model's checkpoint is taken."""
+    text, origin = file_text(file), str(getattr(model, "name_or_path", ""))
+    if tokenizer is None and origin and Source(origin).is_folder_or_id():
+        tokenizer = models.load_tokenizer(Source(origin))
+    if tokenizer is None:
+        raise ValueError(
+            f"quantize: calibration file {os.fspath(file)} needs a tokenizer, but the model was "
+            "not loaded from a checkpoint that has one; pass its inputs as `calibration`"
+        )
+    inputs: list[Any] = calibration_inputs(model, tokenizer, source_name(file), text)
+    return inputs
 
 
 @contextlib.contextmanager

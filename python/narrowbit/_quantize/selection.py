@@ -14,6 +14,7 @@ from narrowbit._nn.float_experts import experts_obstacle, is_float_experts
 from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
 from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
+from narrowbit._quantize.patterns import covers
 from narrowbit._quantize.sensitive import sensitive_modules
 from narrowbit._quantize.weight_readers import dtype_donors, weight_reader
 
@@ -22,8 +23,9 @@ OUTPUT_HEAD = "output head"
 TIED = "tied weight"
 ROUTER = "expert router"
 SENSITIVE = "sensitive"
+PLANNED = "by the plan"
 # The reasons that are policy. Any other is a limit, of which the user is warned.
-EXPECTED_REASONS = (SKIPPED, OUTPUT_HEAD, TIED, ROUTER, SENSITIVE)
+EXPECTED_REASONS = (SKIPPED, OUTPUT_HEAD, TIED, ROUTER, SENSITIVE, PLANNED)
 
 _MAX_INT8_DEPTH = 131071  # kMaxInt8Depth of the core
 
@@ -36,6 +38,11 @@ class Selection:
     experts: dict[str, nn.Module] = field(default_factory=dict)  # with 3-D weights
     aliases: dict[str, list[str]] = field(default_factory=dict)
     kept_float: dict[str, str] = field(default_factory=dict)
+    sensitive: set[str] = field(default_factory=set)  # among a plan's candidates
+
+    def add(self, layer: nn.Module, names: list[str]) -> None:
+        (self.layers if is_float_linear(layer) else self.experts)[names[0]] = layer
+        self.aliases[names[0]] = names
 
 
 def select_layers(
@@ -48,11 +55,6 @@ def select_layers(
 ) -> Selection:
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped_names(list(modules), skip)
-    names_of: dict[nn.Module, list[str]] = defaultdict(list)
-    for name, module in modules.items():
-        if is_float_linear(module) or is_float_experts(name, module):
-            names_of[module].append(name)
-
     # Of several reasons the last is reported, so policy comes last.
     reasons = {
         **dict.fromkeys(_dtype_sources(model), "the model's dtype is read from its weight"),
@@ -64,15 +66,23 @@ def select_layers(
         **dict.fromkeys((modules[name] for name in skipped), SKIPPED),
     }
     selection = Selection()
-    for layer, names in names_of.items():
-        if reason := reasons.get(layer) or _limit(model, layer, names, scheme):
+    for layer, names in layer_names(model).items():
+        if reason := reasons.get(layer) or scheme_limit(model, layer, names, scheme):
             selection.kept_float[names[0]] = reason
         else:
             for weight in _weights(layer) if is_loaded else ():
                 _check_weight(names[0], weight)
-            (selection.layers if is_float_linear(layer) else selection.experts)[names[0]] = layer
-            selection.aliases[names[0]] = names
+            selection.add(layer, names)
     return selection
+
+
+def layer_names(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """All the names of each float layer and experts module."""
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_float_linear(module) or is_float_experts(name, module):
+            names[module].append(name)
+    return names
 
 
 def checked_entries(option: str, given: Iterable[str] | None) -> list[str]:
@@ -109,18 +119,14 @@ def _sensitive(
 
 
 def _skipped_names(names: list[str], skip: Iterable[str] | None) -> set[str]:
-    """An entry matches whole trailing components of a name, and covers what lies below."""
     skipped: set[str] = set()
     for entry in checked_entries("skip", skip):
-        if not (matches := _matching(names, entry)):
+        if not (matches := [name for name in names if covers(entry, name)]):
             raise ValueError(
                 f"quantize: `skip` has {entry!r}, which matches no module; "
                 f"it needs a name such as {names[-1]!r}, the end of one, or a glob"
             )
         skipped.update(matches)
-    for name in names:  # parents come before their children
-        if name.rpartition(".")[0] in skipped:
-            skipped.add(name)
     return skipped
 
 
@@ -185,7 +191,9 @@ def _held_outside_tree(model: nn.Module) -> Iterator[nn.Module]:
                     yield held
 
 
-def _limit(model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme) -> str | None:
+def scheme_limit(
+    model: nn.Module, layer: nn.Module, names: list[str], scheme: Scheme
+) -> str | None:
     if obstacle := (conversion_obstacle if is_float_linear(layer) else experts_obstacle)(layer):
         return obstacle
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -21,9 +21,10 @@ def swap_in(
     holders: list[Any] = [*pretrained, *(inner.config for inner in pretrained)]
     holders += (inner for part in diffusers_models(model) for inner in part.modules())
     old_attributes = [(vars(holder), dict(vars(holder))) for holder in holders]
-    old_values = [(parameter, parameter.data) for parameter, _ in recipe.norm_values]
+    new_values = [(model.get_parameter(name), own) for name, own in recipe.float_values.items()]
+    old_values = [(parameter, parameter.data) for parameter, _ in new_values]
     try:
-        for parameter, value in recipe.norm_values:
+        for parameter, value in new_values:
             parameter.data = value
         for parent, child, name in slots:
             setattr(parent, child, built[name])

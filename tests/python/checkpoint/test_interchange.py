@@ -14,6 +14,7 @@ from checkpoint.support import (
     schemes,
 )
 from narrowbit._nn import SCHEMES
+from plans.support import plan_of
 from tiny_models import relative_error, tiny_model, token_ids
 
 pytest.importorskip("compressed_tensors", reason="needs the compressed-tensors package")
@@ -23,10 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:vLLM will refuse")
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1}
 DOWN = "model.layers.0.mlp.down_proj"
 MIXED = {DOWN: "int8-weight", "model.layers.0.self_attn.o_proj": "fp8"}
+PLAN = plan_of({"down_proj": "float", "self_attn": "int8-weight", "*": "int4"})
 HELD = [name for name, scheme in SCHEMES.items() if scheme.packing in (None, "int4")]
 OURS = {
     **{name: lambda name=name: quantized(scheme=name, **SIZES) for name in HELD},
     "mixed": lambda: quantize_layers(tiny_model(**SIZES), "int8", MIXED),
+    "plan": lambda: narrowbit.quantize(tiny_model(**SIZES), PLAN),
     "tied": lambda: quantized(tie_word_embeddings=True),
     "bert": lambda: quantized("bert"),
     "t5": lambda: quantized("t5"),

@@ -1,30 +1,28 @@
 """`narrowbit.save` for diffusers' models and pipelines."""
 
-import contextlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from narrowbit import _checkpoint
-from narrowbit._attention.diffusion import is_switched
 from narrowbit._attention.models import SAVED_FIELD
+from narrowbit._attention.saved import saved_choice
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source
-from narrowbit._checkpoint.folder import staged_folder
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._checkpoint.saving import check_finite_parameters
+from narrowbit._checkpoint.origin import origin_of
+from narrowbit._checkpoint.saving import check_finite_parameters, staged_checkpoint
 from narrowbit._checkpoint.streaming.shards import write_shards
 from narrowbit._checkpoint.writing import block_of, files_of
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel, model_class
 from narrowbit._diffusion.components import is_pipeline, models_of, uncompiled
 from narrowbit._nn.diffusers_models import check_plain, is_diffusers_model
+from narrowbit._quantize.remembered import write_plan
 
 # A shard passes through host memory whole.
 _SHARD_BYTES = 10**9
@@ -33,30 +31,29 @@ _SHARD_BYTES = 10**9
 def save(
     model: Any, folder: str | os.PathLike[str], *, format: str | None = None, force: bool = False
 ) -> None:
+    save_with(model, folder, lambda staged: None, format=format, force=force)
+
+
+def save_with(
+    model: Any,
+    folder: str | os.PathLike[str],
+    add_files: Callable[[Path], None],
+    *,
+    format: str | None = None,
+    force: bool = False,
+) -> None:
+    """`save`, with more files added before the folder appears."""
     whole = uncompiled(model)
     models = models_of(whole) if is_pipeline(whole) else {"model": whole}
     if not any(map(quantized_layers, models.values())):
         raise ValueError("save: model has no quantized layer; call narrowbit.quantize first")
     for part in models.values():
         _check_saveable(part, format)
-    with staged(folder, force=force, source=str(whole.config.get("_name_or_path", ""))) as target:
-        (_write_pipeline if is_pipeline(whole) else _write_model)(whole, target, format)
-
-
-@contextlib.contextmanager
-def staged(folder: str | os.PathLike[str], *, force: bool, source: str) -> Iterator[Path]:
-    with staged_folder(folder, force=force, source=source) as target:
-        try:
-            yield target
-        except SafetensorError as error:
-            raise OSError(f"could not write {os.fspath(folder)}: {error}") from error
-        # safetensors makes its files private, which hides them from a server run by another user.
-        for shard in target.rglob("*.safetensors"):
-            shutil.copymode(next(target.glob("*.json")), shard)
-
-
-def _origin(model: nn.Module) -> Any:
-    return getattr(getattr(model, "hf_quantizer", None), "origin", None)
+    source = str(whole.config.get("_name_or_path", ""))
+    with staged_checkpoint(folder, force=force, source=source) as staged:
+        write_plan(whole, models.values(), staged)
+        add_files(staged)
+        (_write_pipeline if is_pipeline(whole) else _write_model)(whole, staged, format)
 
 
 def _check_saveable(model: Any, format: str | None) -> None:
@@ -70,7 +67,7 @@ def _check_saveable(model: Any, format: str | None) -> None:
             "load can rebuild from its config. Save its state_dict(), and load that into a copy "
             "quantized with the same scheme."
         )
-    block_of(model, format, _origin(model))
+    block_of(model, format, origin_of(model))
     check_finite_parameters(model)
 
 
@@ -94,7 +91,7 @@ def _write_pipeline(pipeline: Any, folder: Path, format: str | None) -> None:
 def _write_model(model: Any, folder: Path, format: str | None) -> None:
     block, state = None, model.state_dict()
     if quantized_layers(model):
-        block, state = files_of(model, format, _origin(model))
+        block, state = files_of(model, format, origin_of(model))
     write_model(model, folder, block, state.items())
 
 
@@ -102,7 +99,7 @@ def write_model(
     model: Any, folder: Path, block: dict[str, Any] | None, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Ends by checking the headers as `load` will, since a model can outgrow its config."""
-    attention = "int8" if is_switched(model) else None
+    attention = saved_choice(model)
     write_config(model, folder, quantization_config=block, **{SAVED_FIELD: attention})
     write_shards(folder, tensors, _SHARD_BYTES, STEM)
     try:

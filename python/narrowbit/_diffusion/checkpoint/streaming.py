@@ -26,6 +26,7 @@ from narrowbit._diffusion.quantizing import Parts, quantize_parts, weights_of
 from narrowbit._diffusion.report import PipelineReport
 from narrowbit._diffusion.sources import INDEX
 from narrowbit._nn import Scheme
+from narrowbit._quantize import Plan
 from narrowbit._quantize.selection import Selection
 
 # Published folders hold the same weights in several forms, of which one is enough.
@@ -88,16 +89,18 @@ class PipelineStream:
     def __init__(
         self,
         stored: StoredPipeline,
-        scheme: Scheme,
+        scheme: Scheme | Plan,
         skip: list[str] | None,
         include: list[str] | None,
     ) -> None:
         self._stored, self._scheme, models = stored, scheme, stored.models
-        self._choice = choose({name: own.class_name for name, own in models.items()}, skip, include)
+        classes = {name: own.class_name for name, own in models.items()}
+        self._choice = choose(classes, scheme, skip, include)
         self._streams: dict[str, ModelStream | Stream] = {}
         empty = {name: self._empty(models[name]) for name in self._choice.components}
         self._parts = Parts(empty)
         selection = self._parts.select(scheme, self._choice)
+        self._all_float = empty.keys() - {path.partition(".")[0] for path in selection.aliases}
         for name in empty.keys() - self._streams.keys():
             files = models[name].weight_files()
             self._streams[name] = Stream(empty[name], files, _within(selection, name))
@@ -116,6 +119,8 @@ class PipelineStream:
 
     def obstacle(self) -> str | None:
         """Why the result would not be that of quantizing the pipeline in memory."""
+        if self._all_float:
+            return f"the plan leaves all of {min(self._all_float)} float"
         streams = (stream for stream in self._streams.values() if isinstance(stream, Stream))
         return next(filter(None, (stream.obstacle() for stream in streams)), None)
 

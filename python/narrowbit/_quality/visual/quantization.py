@@ -16,6 +16,7 @@ from narrowbit._quality.results import Setting
 from narrowbit._quality.visual.jobs import Jobs, brief
 from narrowbit._quality.visual.rendering import call_arguments
 from narrowbit._quantize import log_report
+from narrowbit._quantize.calibration_data import why_useless
 from narrowbit._quantize.request import calibration_text
 
 
@@ -68,11 +69,11 @@ def plan_quantization(
     calibration: str | Iterable[Call] | None,
 ) -> Quantization:
     """Checks what can be checked before the reference has spent its time."""
-    calls, activations = _calibration_calls(calibration), get_scheme(scheme).activations
-    if activations == "static" and calls is None:
+    calls, checked = _calibration_calls(calibration), get_scheme(scheme)
+    if checked.activations == "static" and calls is None:
         raise ValueError(f"{scheme} needs calibration: prompts, or a file with one on each line")
-    if activations == "float" and calls is not None:
-        raise ValueError(f"calibration has no use with {scheme}, which leaves activations float")
+    if calls is not None and (why := why_useless(checked)):
+        raise ValueError(f"calibration has no use with {why}")
     return Quantization(scheme, skip, include, attention, calls)
 
 

@@ -1,0 +1,99 @@
+"""Which data calibrates a model, and what its plan then says about that."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from narrowbit._calibration import takes_calibration
+from narrowbit._nn import Scheme
+from narrowbit._quantize.plan import CalibrationRecord, Plan, schemes_in
+from narrowbit._text_file import read_text
+
+Calibration = str | os.PathLike[str] | Iterable[Any] | None
+_IN_MEMORY = "inputs"
+
+
+def static_scheme(scheme: Scheme | Plan) -> Scheme | None:
+    """One that cannot do without calibration."""
+    return next((own for own in schemes_in(scheme) if own.activations == "static"), None)
+
+
+def why_useless(scheme: Scheme | Plan) -> str | None:
+    """Why calibration would change nothing. A plan that records some is always replayed with it."""
+    if any(map(takes_calibration, schemes_in(scheme))):
+        return None
+    if isinstance(scheme, Scheme):
+        return f"{scheme.name}, which leaves activations float"
+    return None if scheme.calibration else "a plan whose schemes all leave activations float"
+
+
+def data_for(scheme: Scheme | Plan, given: Calibration) -> Calibration:
+    """What was given, or else a plan's own data."""
+    if given is not None and (why := why_useless(scheme)):
+        raise ValueError(f"quantize: `calibration` was given, but needs to be None for {why}")
+    if given is not None or not isinstance(scheme, Plan):
+        return given
+    if scheme.inputs is not None:
+        inputs: Iterable[Any] = scheme.inputs
+        return inputs
+    return recorded_data(scheme, "pass them as `calibration`")
+
+
+def recorded_data(plan: Plan, remedy: str) -> str | Path | None:
+    """A relative path is tried from the working directory, and then from the plan's folder."""
+    if plan.calibration is None:
+        return None
+    source = plan.calibration.source
+    if source == "self":
+        return source
+    if source == _IN_MEMORY:
+        raise ValueError(f"{plan.origin} was calibrated on inputs that it does not hold; {remedy}")
+    path = Path(os.path.expanduser(source))
+    for file in (path, Path(plan.origin).parent / path):
+        if os.path.isfile(file):
+            return file
+    raise FileNotFoundError(
+        f"{plan.origin} was calibrated on the inputs in {source!r}, which is not a file; {remedy}"
+    )
+
+
+def source_name(data: Calibration) -> str:
+    """For a `CalibrationRecord`."""
+    if not isinstance(data, os.PathLike):
+        return data if isinstance(data, str) else _IN_MEMORY
+    name = os.fspath(data)
+    return f"./{name}" if name in ("self", "none", _IN_MEMORY) else name
+
+
+def file_text(file: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(file)
+    if not os.path.exists(path):
+        raise FileNotFoundError(
+            f"calibration file {os.fspath(file)!r} does not exist; give a text file, self or none"
+        )
+    return read_text(Path(path))
+
+
+def with_source(plan: Plan, given: Calibration) -> Plan:
+    """The plan, naming data that takes the place of its own. The hash stays, to be compared."""
+    if given is None:
+        return plan
+    sha256 = plan.calibration.sha256 if plan.calibration else ""
+    return replace(plan, calibration=CalibrationRecord(source_name(given), sha256), inputs=None)
+
+
+def record_of_use(plan: Plan, given: Calibration, fingerprint: str) -> CalibrationRecord:
+    """Warns if the inputs are not those that the plan was made with."""
+    old = plan.calibration or CalibrationRecord(_IN_MEMORY)
+    if old.sha256 not in ("", fingerprint):
+        warnings.warn(
+            f"{plan.origin}: the calibration inputs differ from those that it records, so the "
+            "result is not the model that was gated; gate it again",
+            stacklevel=5,
+        )
+    is_same_unnamed = old.sha256 == fingerprint and source_name(given) == _IN_MEMORY
+    source = old.source if given is None or is_same_unnamed else source_name(given)
+    return CalibrationRecord(source, fingerprint)

@@ -1,0 +1,100 @@
+"""A plan's JSON: read strictly, since people edit it, and written with one rule on a line."""
+
+import difflib
+import json
+import os
+import reprlib
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from narrowbit._text_file import read_verbatim
+
+PLAN_FILE = "narrowbit-plan.json"
+# Some 50,000 rules, which is more than any model has layers.
+_MAX_BYTES = 4 * 2**20
+
+_abridger = reprlib.Repr()
+_abridger.maxstring = 200
+shown = _abridger.repr
+
+
+def file_at(path: str | os.PathLike[str]) -> Path:
+    """A folder stands for the plan in it."""
+    if not os.fspath(path):
+        raise ValueError("the plan file's name is empty")
+    found = Path(path).expanduser()
+    return found / PLAN_FILE if found.is_dir() else found
+
+
+def read_json(file: Path) -> object:
+    if not file.exists():
+        raise FileNotFoundError(f"plan file {str(file)!r} does not exist")
+    if file.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{file} is larger than {_MAX_BYTES >> 20} MiB, so it is not a plan")
+    text = read_verbatim(file)
+    try:
+        return json.loads(text, object_pairs_hook=_without_duplicates)
+    except RecursionError:
+        raise ValueError(f"{file} is nested too deeply to be a plan") from None
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(
+                f"key {shown(key)} comes twice, as {shown(content[key])} and {shown(value)}"
+            )
+        content[key] = value
+    return content
+
+
+def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    """The file appears complete or not at all."""
+    fields = ",\n".join(f'  "{key}": {_spelled(value)}' for key, value in content.items())
+    target = file.resolve()
+    scratch = target.with_name(f".plan-{uuid.uuid4().hex}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            scratch.write_text(f"{{\n{fields}\n}}\n", encoding="utf-8")
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(f"could not write {file}: {error.strerror or error}") from error
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, list) and value:
+        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+    return json.dumps(value)
+
+
+def checked_object(
+    where: str, value: object, required: Sequence[str], optional: Sequence[str] = ()
+) -> Mapping[str, Any]:
+    known = [*required, *optional]
+    if not isinstance(value, Mapping):
+        raise ValueError(
+            f"{where} is {shown(value)}, but needs to be an object with {' and '.join(required)}"
+        )
+    for key in value:
+        if key not in known:
+            near = difflib.get_close_matches(str(key)[:100].lower(), known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"it takes {', '.join(known)}"
+            raise ValueError(f"{where} has the unknown key {shown(key)}; {hint}")
+    for key in required:
+        if key not in value:
+            raise ValueError(f"{where} lacks {key!r}")
+    return value
+
+
+def checked_list(where: str, value: object) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{where} is {shown(value)}, but needs to be a list")
+    return value
