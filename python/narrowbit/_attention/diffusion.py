@@ -61,7 +61,7 @@ def switch(model: nn.Module) -> None:
         redirect(module)
 
 
-def redirect(module: nn.Module) -> None:
+def redirect(module: Any) -> None:
     """The change is to the module's class, so it outlasts new processors, hooks and copies."""
     if not is_redirected(module):
         module.__class__ = _redirecting(module.__class__)
@@ -69,10 +69,6 @@ def redirect(module: nn.Module) -> None:
 
 def is_redirected(module: nn.Module) -> bool:
     return hasattr(module, "_float_class")
-
-
-def is_switched(model: nn.Module) -> bool:
-    return any(map(is_redirected, model.modules()))
 
 
 def attention_modules(model: nn.Module) -> dict[str, nn.Module]:

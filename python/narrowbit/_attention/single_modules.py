@@ -8,8 +8,6 @@ import functools
 import inspect
 from typing import Any
 
-from torch import nn
-
 IMPLEMENTATION = "narrowbit"
 # Those whose masks our function reads. Flash and flex attention have masks of other kinds.
 _READABLE = ("sdpa", "eager", IMPLEMENTATION)
@@ -35,7 +33,7 @@ class _ConfigView:
         setattr(self.shared, name, value)
 
 
-def is_attention(module: nn.Module) -> bool:
+def is_attention(module: Any) -> bool:
     config = getattr(module, "config", None)
     return hasattr(config, "_attn_implementation") and _looks_attention_up(module.__class__)
 
