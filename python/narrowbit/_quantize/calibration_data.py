@@ -92,7 +92,7 @@ def record_of_use(plan: Plan, given: Calibration, fingerprint: str) -> Calibrati
         warnings.warn(
             f"{plan.origin}: the calibration inputs differ from those that it records, so the "
             "result is not the model that was gated; gate it again",
-            stacklevel=5,
+            stacklevel=4,
         )
     is_same_unnamed = old.sha256 == fingerprint and source_name(given) == _IN_MEMORY
     source = old.source if given is None or is_same_unnamed else source_name(given)

@@ -3,7 +3,6 @@
 import logging
 import os
 import warnings
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 
 from narrowbit._attention import models as attention_models
 from narrowbit._calibration import LayerRecipe, Progress, Recipe, Study, calibrate, study_model
-from narrowbit._nn import QuantizedLinear, Scheme
+from narrowbit._nn import Scheme
 from narrowbit._nn.diffusers_models import check_plain, diffusers_models
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import projections_of
@@ -24,6 +23,7 @@ from narrowbit._quantize.calibration_data import Calibration, data_for, record_o
 from narrowbit._quantize.plan import Plan, SchemeOrPlan, scheme_or_plan
 from narrowbit._quantize.remembered import quantized_count, remember_plan
 from narrowbit._quantize.report import Report
+from narrowbit._quantize.reporting import report_of
 from narrowbit._quantize.selection import EXPECTED_REASONS
 from narrowbit._quantize.swap import swap_in
 
@@ -72,33 +72,27 @@ def quantize_with_report(
         warnings.warn(warning, stacklevel=3)
     progress = progress or (lambda stage, done, total: None)
     smooths = smooths and next(diffusers_models(model), None) is None
-    schemes, record = {name: assignment.schemes[name] for name in selection.layers}, None
+    schemes = {name: assignment.schemes[name] for name in selection.layers}
     # Tensors made in inference mode could never be loaded into or trained through.
     with torch.inference_mode(False), torch.no_grad():
-        if (data is None and study is None) or not schemes:
-            recipe = Recipe({name: LayerRecipe(own) for name, own in schemes.items()})
-        elif isinstance(scheme, Plan):
-            if study is None:
-                layers = assignment.candidates
-                wanted = {name: [own] for name, own in schemes.items()}
-                study = study_model(
-                    model, layers, wanted, data, tokenizer, progress, smooths=smooths
-                )
+        if schemes and data is not None and isinstance(scheme, Plan):
+            layers, wanted = assignment.candidates, {name: [own] for name, own in schemes.items()}
+            study = study_model(model, layers, wanted, data, tokenizer, progress, smooths=smooths)
+        if schemes and study is not None:
             recipe = study.recipe(schemes)
-            record = record_of_use(scheme, calibration, study.fingerprint)
-        elif study is not None:
-            recipe = study.recipe(schemes)
+        elif schemes and data is not None and isinstance(scheme, Scheme):
+            layers = selection.layers
+            recipe = calibrate(model, layers, scheme, data, tokenizer, progress, smooths=smooths)
         else:
-            recipe = calibrate(
-                model, selection.layers, scheme, data, tokenizer, progress, smooths=smooths
-            )
+            recipe, study = Recipe({name: LayerRecipe(own) for name, own in schemes.items()}), None
         if isinstance(scheme, Plan):
+            record = record_of_use(scheme, calibration, study.fingerprint) if study else None
             scheme = replace(scheme, calibration=record, inputs=None, report=None)
         built = {}
         for name, quantized in _build(model, assignment, recipe):
             built[name] = _with_device_hook(quantized, model.get_submodule(name))
             progress("Quantizing", len(built), len(selection.aliases))
-        report = _report(model, scheme, assignment, recipe, built, attention)
+        report = report_of(model, scheme, assignment, recipe, built, attention)
         swap_in(model, selection, recipe, built)
     if report.attention is not None:
         attention_models.switch(model, assignment.blocks or None)
@@ -160,51 +154,3 @@ def _with_device_hook(quantized: nn.Module, layer: nn.Module) -> nn.Module:
 
         add_hook_to_module(quantized, layer._hf_hook)
     return quantized
-
-
-def _scheme_names(module: nn.Module) -> str:
-    """int4 may give the projections of an expert groups of different sizes."""
-    schemes = (getattr(inner, "scheme", None) for inner in module.modules())
-    return " and ".join(dict.fromkeys(scheme.name for scheme in schemes if scheme))
-
-
-def _report(
-    model: nn.Module,
-    scheme: Scheme | Plan,
-    assignment: Assignment,
-    recipe: Recipe,
-    built: dict[str, nn.Module],
-    attention: str | None,
-) -> Report:
-    selection, asked = assignment.selection, assignment.schemes
-    layers = {name: layer for name, layer in built.items() if isinstance(layer, QuantizedLinear)}
-    weight_only = [
-        name
-        for name, layer in layers.items()
-        if layer.scheme.activations != asked[name].activations
-    ]
-    sizes = {name: layer.in_features * layer.out_features for name, layer in layers.items()}
-    for name, experts in selection.experts.items():
-        sizes[name] = sum(weight.numel() for weight in experts.parameters())
-    sized = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
-    quantized = {name: _scheme_names(module) for name, module in built.items()}
-    scheme_weights: Counter[str] = Counter()
-    for name, size in sizes.items():
-        scheme_weights[quantized[name]] += size
-    return Report(
-        scheme="plan" if isinstance(scheme, Plan) else scheme.name,
-        quantized=quantized,
-        quantized_weights=sum(sizes.values()),
-        scheme_weights=dict(scheme_weights),
-        total_weights=sum(tensor.numel() for tensor in sized),
-        kept_float=selection.kept_float,
-        calibration_inputs=recipe.inputs,
-        weight_only=weight_only,
-        weight_only_weights=sum(sizes[name] for name in weight_only),
-        smoothed={name: own.alpha for name, own in recipe.layers.items() if own.alpha is not None},
-        compensated=recipe.compensated,
-        unreached=recipe.unreached,
-        attention="int8" if assignment.blocks else attention,
-        attention_blocks=assignment.blocks,
-        plan=scheme if isinstance(scheme, Plan) else None,
-    )
