@@ -196,6 +196,23 @@ PyObject* call_quantize_4bit(Arguments& arguments) {
   return call(quantize_4bit, arguments.context(quantize_4bit_workspace_bytes(out)), input, out);
 }
 
+PyObject* call_search_int4_scales(Arguments& arguments) {
+  const TensorView weight = arguments.tensor("weight");
+  const TensorView importance = arguments.tensor("importance");
+  const TensorView scales = arguments.tensor("scales");
+  const TensorView errors = arguments.tensor("errors");
+  return call(search_int4_scales, arguments.context(), weight, importance, scales, errors);
+}
+
+PyObject* call_round_int4_compensating(Arguments& arguments) {
+  const TensorView weight = arguments.tensor("weight");
+  const TensorView steps = arguments.tensor("steps");
+  const TensorView feedback = arguments.tensor("feedback");
+  const TensorView errors = arguments.tensor("errors");
+  const TensorView codes = arguments.tensor("codes");
+  return call(round_int4_compensating, arguments.context(), weight, steps, feedback, errors, codes);
+}
+
 PyObject* call_dequantize_4bit(Arguments& arguments) {
   const FourBitMatrix matrix = read_four_bit(arguments);
   const TensorView out = arguments.tensor("out");
@@ -271,6 +288,8 @@ PyMethodDef* operation_methods() {
       method<"grouped_matmul", call_grouped_matmul>(),
       method<"grouped_matmul_kernel", call_grouped_matmul_kernel>(),
       method<"quantize_4bit", call_quantize_4bit>(),
+      method<"search_int4_scales", call_search_int4_scales>(),
+      method<"round_int4_compensating", call_round_int4_compensating>(),
       method<"dequantize_4bit", call_dequantize_4bit>(),
       method<"write_4bit_table", call_write_4bit_table>(),
       method<"linear_4bit", call_linear_4bit>(),

@@ -11,6 +11,7 @@
 #include "problems/grouped_matmul.hpp"
 #include "problems/head_quantization.hpp"
 #include "problems/matmul.hpp"
+#include "problems/rounding.hpp"
 #include "problems/row_quantization.hpp"
 #include "problems/statistics.hpp"
 
@@ -24,6 +25,8 @@ void run(const FourBitQuantization& problem);
 void run(const ScaleNesting& problem);
 void run(const FourBitDequantization& problem);
 void run(const TableFill& problem);
+void run(const ScaleSearch& problem);
+void run(const CompensatedRounding& problem);
 void run(const Matmul& problem);
 void run(const GroupedMatmul& problem);
 void run(const ColumnAmax& problem);

@@ -18,6 +18,7 @@ target_sources(narrowbit PRIVATE
   src/cpu/matmul/streamed.cpp
   src/cpu/matmul/tiled.cpp
   src/cpu/parallel.cpp
+  src/cpu/rounding.cpp
   src/cpu/row_quantization.cpp
   src/cpu/simd/portable.cpp
   src/cpu/statistics.cpp

@@ -11,6 +11,7 @@ target_sources(narrowbit PRIVATE
   src/ops/operands.cpp
   src/ops/quantize_blocks.cpp
   src/ops/quantize_rows.cpp
+  src/ops/rounding.cpp
   src/ops/statistics.cpp
   src/ops/tensor.cpp
   src/ops/tokens.cpp)

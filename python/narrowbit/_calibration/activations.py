@@ -50,7 +50,7 @@ def record_activations(
     masks: list[Tensor] = []
 
     def record(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        rows = _unpadded_rows(layer_input(args, kwargs), masks)
+        rows = unpadded_rows(layer_input(args, kwargs), masks)
         if len(rows):
             if name not in records:
                 records[name] = Activations(rows)
@@ -84,7 +84,7 @@ def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return input
 
 
-def _unpadded_rows(input: Tensor, masks: list[Tensor]) -> Tensor:
+def unpadded_rows(input: Tensor, masks: list[Tensor]) -> Tensor:
     rows = input.reshape(-1, input.shape[-1])
     for mask in masks:
         if input.shape[:-1] in (mask.shape, (mask.numel(),)):

@@ -4,7 +4,7 @@ import functools
 import itertools
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,17 @@ class Fold:
     norm: Norm | None
     free: Tensor  # bool: the source's channels that may be scaled
     consumers: dict[str, Tensor]  # layer -> the source's channel behind each of its input columns
+
+    def gathered(self, values: dict[str, Tensor], how: Literal["amax", "sum"]) -> Tensor:
+        """For each channel of the source, on the CPU, from values of each consumer's columns."""
+        total = torch.zeros(len(self.free), dtype=torch.float32, device="cpu")
+        for name, columns in self.consumers.items():
+            total.scatter_reduce_(0, columns, values[name].cpu(), how)
+        return total
+
+    def exact(self, factors: Tensor) -> Tensor:
+        """What the source's output is really divided by, when `factors` are asked for."""
+        return factors if self.norm is None else self.norm.divided(factors)[1].cpu()
 
 
 def find_folds(model: nn.Module, layers: dict[str, nn.Module], probe: Batch) -> list[Fold]:

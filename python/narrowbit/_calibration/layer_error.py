@@ -31,7 +31,7 @@ class LayerTrial:
         if factors is not None:
             factors = factors.to(weight.device)
             rows, weight = rows / factors, weight * factors
-        assert scheme.granularity != "group"  # 4-bit schemes take no calibration
+        assert scheme.granularity != "group"  # int4 has trials of its own
         assert scheme.activations != "tensor"  # only checkpoints have that
         codes, scales = ops.quantize_weight(weight, scheme.dtype, scheme.granularity)
         input_scale = None

@@ -18,12 +18,13 @@ _FUSED_NAMES = (
 )
 
 
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
+def fused_groups(names: Iterable[str], more: Iterable[tuple[str, ...]] = ()) -> list[list[str]]:
     """Partitions layers into groups that must share a scheme and a static input scale."""
+    fused = (*_FUSED_NAMES, *more)
     groups: dict[tuple[str, str], list[str]] = {}
     for name in names:
         parent, _, child = name.rpartition(".")
-        first = next((parts[0] for parts in _FUSED_NAMES if child in parts), child)
+        first = next((parts[0] for parts in fused if child in parts), child)
         groups.setdefault((parent, first), []).append(name)
     return list(groups.values())
 

@@ -1,7 +1,7 @@
 """The conditions under which calibration runs a model, all undone afterwards."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,14 +23,18 @@ def evaluating(model: nn.Module, *, widen: bool = True) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(forked_rng(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if widen and any(_is_cpu_half(parameter) for parameter in model.parameters()):
-            stack.enter_context(_WideProducts())
+        if widen:
+            stack.enter_context(widening(model))
         try:
             model.eval()
             yield
         finally:
             for module, mode in modes.items():
                 module.training = mode
+
+
+def widening(model: nn.Module) -> AbstractContextManager[Any]:
+    return _WideProducts() if any(map(_is_cpu_half, model.parameters())) else nullcontext()
 
 
 def forked_rng(model: nn.Module) -> AbstractContextManager[None]:

@@ -23,35 +23,36 @@ class Smoothing:
     factors: Tensor  # for each channel of the fold's source
     errors: dict[str, float]  # of each consumer
 
+    def total_error(self) -> float:
+        return sum(self.errors.values())
+
 
 def search_smoothing(
     fold: Fold, trials: dict[str, LayerTrial], schemes: dict[str, Scheme]
 ) -> Smoothing:
     """The alpha, or none, that gives the fold's consumers the least output error together."""
-    input_range, weight_range = torch.zeros((2, len(fold.free)), dtype=torch.float32, device="cpu")
-    for name, columns in fold.consumers.items():
-        trial = trials[name]
-        input_range.scatter_reduce_(0, columns, trial.amax.cpu(), "amax")
-        weight_range.scatter_reduce_(0, columns, ops.column_amax(trial.weight).cpu(), "amax")
+    input_range = fold.gathered({name: trial.amax for name, trial in trials.items()}, "amax")
+    ranges = {name: ops.column_amax(trial.weight) for name, trial in trials.items()}
+    weight_range = fold.gathered(ranges, "amax").clamp_min(1e-12)
 
     def tried(alpha: float | None) -> Smoothing:
-        factors = _factors(input_range, weight_range, fold.free, alpha)
+        factors = torch.ones_like(input_range)
+        if alpha is not None:
+            strengths = input_range**alpha / weight_range ** (1 - alpha)
+            factors = bounded_factors(strengths, input_range, fold.free)
         errors = {
             name: trials[name].error(schemes[name], factors[columns])
             for name, columns in fold.consumers.items()
         }
         return Smoothing(alpha, factors, errors)
 
-    return min(map(tried, (None, *ALPHAS)), key=lambda smoothing: sum(smoothing.errors.values()))
+    return min(map(tried, (None, *ALPHAS)), key=Smoothing.total_error)
 
 
-def _factors(
-    input_range: Tensor, weight_range: Tensor, free: Tensor, alpha: float | None
-) -> Tensor:
+def bounded_factors(strengths: Tensor, input_range: Tensor, free: Tensor) -> Tensor:
     live = free & (input_range > 0)
-    if alpha is None or not live.any():
+    if not live.any():
         return torch.ones_like(input_range)
-    factors = input_range**alpha / weight_range.clamp_min(1e-12) ** (1 - alpha)
-    factors = (factors / factors[live].median()).clamp(_MIN_FACTOR, _MAX_FACTOR)
+    factors = (strengths / strengths[live].median()).clamp(_MIN_FACTOR, _MAX_FACTOR)
     # No activation grows past the largest there was, so fp16 cannot overflow.
     return torch.where(live, torch.maximum(factors, input_range / input_range.max()), 1.0)

@@ -16,11 +16,13 @@ def text_windows(
     windows: int = WINDOWS,
     length: int = WINDOW_TOKENS,
     model: object = None,
+    between: bool = False,
 ) -> list[Tensor]:
     """Token ids [1, length] from evenly spaced places in `text`, each with the special tokens.
 
     A short text gives fewer windows, or a single shorter one. The context of the tokenizer, and
-    of `model` if given, caps `length`.
+    of `model` if given, caps `length`. The windows `between` those overlap them only in a text
+    that is too short for both.
     """
     if not isinstance(text, str):
         raise TypeError(f"text_windows: `text` is a {type(text).__name__}, but needs to be a str")
@@ -34,7 +36,9 @@ def text_windows(
     length = context_length(model, min(length, getattr(tokenizer, "model_max_length", length)))
     span = min(max(length - len(before) - len(after), 1), len(ids))
     count = min(windows, len(ids) // span)
-    starts = (index * (len(ids) // count) for index in range(count))
+    stride = len(ids) // count
+    offset = min(stride // 2, stride - span) if between else 0
+    starts = (index * stride + offset for index in range(count))
     return [torch.tensor([before + ids[start : start + span] + after]) for start in starts]
 
 

@@ -38,6 +38,7 @@ _CHECKPOINT_FILES = (
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model-*-of-*.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
+    "narrowbit-calibration.jsonl",
     "narrowbit-plan.json",
     "narrowbit-report.html",
     "narrowbit-report.json",

@@ -137,14 +137,14 @@ def _build(
     selection = assignment.selection
     for name, layer in selection.layers.items():
         yield name, recipe.layers[name].build(layer)
-    if not selection.experts:
-        return
-    projections = projections_of(model)
     for name, experts in selection.experts.items():
-        scheme = assignment.schemes[name]
-        if scheme.activations == "static":  # calibration gives an expert few tokens, or none
-            scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
-        yield name, QuantizedExperts.from_float(experts, scheme, projections)
+        yield name, quantized_experts(model, experts, assignment.schemes[name])
+
+
+def quantized_experts(model: nn.Module, experts: nn.Module, scheme: Scheme) -> QuantizedExperts:
+    if scheme.activations == "static":  # calibration gives an expert few tokens, or none
+        scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
+    return QuantizedExperts.from_float(experts, scheme, projections_of(model))
 
 
 def _with_device_hook(quantized: nn.Module, layer: nn.Module) -> nn.Module:

@@ -158,6 +158,13 @@ quantize_4bit = _define(
     "Tensor(b!) scales, Tensor? zero_points, Tensor(c!)? nested_table, Tensor(d!)? nested_scales, "
     "Tensor(e!)? nested_offset, int nested_block_size, Tensor? global_scale",
 )
+search_int4_scales = _define(
+    "search_int4_scales", "Tensor weight, Tensor importance, Tensor(a!) scales, Tensor(b!) errors"
+)
+round_int4_compensating = _define(
+    "round_int4_compensating",
+    "Tensor weight, Tensor steps, Tensor feedback, Tensor(a!) errors, Tensor(b!) codes",
+)
 dequantize_4bit = _define("dequantize_4bit", f"{FOUR_BIT_PARAMETERS}, Tensor(a!) out")
 write_4bit_table = _define("write_4bit_table", "int format, Tensor(a!) out")
 LINEAR_4BIT_PARAMETERS = f"Tensor input, Tensor? bias, {FOUR_BIT_PARAMETERS}"

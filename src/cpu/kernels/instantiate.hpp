@@ -10,6 +10,7 @@
 #include "cpu/kernels/logits.hpp"
 #include "cpu/kernels/quantize.hpp"
 #include "cpu/kernels/reduce.hpp"
+#include "cpu/kernels/rounding.hpp"
 #include "cpu/kernels/streamed_product.hpp"
 #include "cpu/kernels/table.hpp"
 #include "cpu/kernels/tile_product.hpp"
@@ -36,6 +37,8 @@ consteval Kernels instantiate_kernels() {
       .encode = encode<V>,
       .encode_4bit = encode_4bit<V>,
       .decode_4bit = decode_4bit<V>,
+      .search_scales = search_scales<V>,
+      .round_compensating = round_compensating<V>,
       .raise_amax = raise_amax<V>,
       .add_squared_error = add_squared_error<V>,
       .add_logits = LogitAdder<V>::add,

@@ -144,6 +144,16 @@ struct PackedKeys {
   const float* bias;            // [key][panel_rows]; may be null
 };
 
+// A CompensatedRounding of kChunk outputs. The codes are whole numbers.
+struct RoundingStrip {
+  std::int64_t inputs;
+  const float* weight;
+  const float* steps;
+  const float* feedback;
+  float* errors;
+  float* codes;
+};
+
 struct Kernels {
   int lanes;
   int panel_rows;
@@ -173,6 +183,10 @@ struct Kernels {
   // FourBitValues::value of each of `count` values.
   void (*decode_4bit)(const FourBitValues& values, std::int64_t first, std::int64_t count,
                       float* out);
+  // A ScaleSearch of one group and kChunk outputs.
+  void (*search_scales)(const float* strip, const float* importance, std::int64_t inputs,
+                        float* scales, float* errors);
+  void (*round_compensating)(const RoundingStrip& strip);
 
   void (*raise_amax)(const void* source, DType dtype, std::int64_t count, float* amax_buffer);
   void (*add_squared_error)(const float* candidate, const float* reference, std::int64_t count,

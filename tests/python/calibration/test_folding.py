@@ -10,6 +10,7 @@ from narrowbit._calibration import calibrate, smoothing
 from narrowbit._calibration.folds import find_folds
 from narrowbit._calibration.inputs import Batch
 from narrowbit._calibration.norms import Norm
+from narrowbit._calibration.recipe import smoothed_tensors
 from narrowbit._calibration.running import evaluating
 from narrowbit._calibration.verification import verified_folds
 from narrowbit._nn import SCHEMES
@@ -34,10 +35,11 @@ def smooth_in_float(model, inputs):
     """Applies a recipe without quantizing, and returns the last names of the smoothed layers."""
     layers = select_layers(model, INT8, None).layers
     recipe = calibrate(model, layers, INT8, [inputs], None, lambda *_: None)
-    for parameter, value in recipe.norm_values:
-        parameter.copy_(value)
+    for name, value in recipe.float_values.items():
+        model.get_parameter(name).copy_(value)
     for name, layer in layers.items():
-        weight, bias = recipe.layers[name].float_tensors(layer)
+        own = recipe.layers[name]
+        weight, bias = smoothed_tensors(layer, own.input_factors, own.output_factors)
         layer.weight.copy_(weight if isinstance(layer, nn.Linear) else weight.T)
         if bias is not None:
             layer.bias.copy_(bias)
