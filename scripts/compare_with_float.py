@@ -16,9 +16,10 @@ import narrowbit
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
-from narrowbit._cli.terminal import format_bytes, note
+from narrowbit._cli.terminal import note
 from narrowbit._optimize import is_optimized
 from narrowbit._quality.optimizing import optimize_by_default
+from narrowbit._sizes import format_bytes
 
 PROMPT = "Explain in two sentences why the sky is blue."
 NEW_TOKENS = 48

@@ -15,6 +15,7 @@ from narrowbit._cli.gate import gate
 from narrowbit._cli.generate import generate
 from narrowbit._cli.inspect import inspect
 from narrowbit._cli.quantize import quantize
+from narrowbit._cli.tune import tune
 
 _BAD_INPUT = 2
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -30,6 +31,7 @@ app = typer.Typer(
 app.command()(quantize)
 app.command()(generate)
 app.command()(gate)
+app.command()(tune)
 app.command()(inspect)
 app.command(cls=BenchCommand)(bench)
 app.command()(doctor)

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from narrowbit._cli.generation import check_prompt
-from narrowbit._cli.terminal import format_bytes, note, progress_display
+from narrowbit._cli.terminal import note, progress_display
 from narrowbit._diffusion import quiet_diffusers
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._quality.options import checked_options
@@ -13,6 +13,7 @@ from narrowbit._quality.visual.frames import size_of
 from narrowbit._quality.visual.jobs import DEFAULT_SEED, Runner, plan_jobs
 from narrowbit._quality.visual.media import check_destination, write_media
 from narrowbit._quality.visual.rendering import RenderSettings, makes_clips
+from narrowbit._sizes import format_bytes
 
 
 def draw(

@@ -11,8 +11,9 @@ from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 from narrowbit._calibration.text import context_length
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
-from narrowbit._cli.terminal import format_bytes, note
+from narrowbit._cli.terminal import note
 from narrowbit._quality.optimizing import optimize_by_default
+from narrowbit._sizes import format_bytes
 
 # Below this, logits over the temperature can overflow, and sampling is greedy anyway.
 _LOWEST_TEMPERATURE = 1e-4

@@ -8,6 +8,10 @@ import typer
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, or a model's id on the Hugging Face hub.")
 ]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a checkpoint that is already in DIR.")
+]
 NoOptimize = Annotated[
     bool, typer.Option("--no-optimize", help="Run the model as it is, with nothing fused.")
 ]

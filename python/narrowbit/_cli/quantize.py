@@ -11,9 +11,7 @@ from narrowbit._sizes import format_bytes
 
 def quantize(
     model: options.Model,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
-    ],
+    output: options.Output,
     scheme: Annotated[
         str | None,
         typer.Option(
@@ -62,9 +60,7 @@ def quantize(
             show_default="bitsandbytes for nf4 and fp4, otherwise compressed-tensors",
         ),
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace a checkpoint that is already in DIR.")
-    ] = False,
+    force: options.Force = False,
     device: options.Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:

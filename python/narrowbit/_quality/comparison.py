@@ -26,8 +26,8 @@ def compare(
     """A suite's `limit` among the options stands for the kind's own limit."""
     options = checked_options({key: given[key] for key in given if key != "limit"}, spell)
     check_candidate(candidate is not None, options, spell)
-    kind = _kind_of("reference", reference)
-    if candidate is not None and (other := _kind_of("candidate", candidate)) != kind:
+    kind = kind_of("reference", reference)
+    if candidate is not None and (other := kind_of("candidate", candidate)) != kind:
         raise ValueError(f"the gate compares two of a kind, not {kind} with {other}")
     check_kind([kind], options, spell)
     check_distinct(reference, candidate)
@@ -41,12 +41,12 @@ def compare(
     if kind == "images or clips":
         return visual.gate_media(reference, candidate, progress=progress, **options)
     if "prompt_file" in options:
-        options["prompts"] = options.get("prompts", []) + _lines(options.pop("prompt_file"))
+        options["prompts"] = options.get("prompts", []) + prompts_in(options.pop("prompt_file"))
     with quiet_diffusers():
         return visual.gate_pipelines(reference, candidate, progress=progress, **options)
 
 
-def _kind_of(role: str, source: Any) -> Kind:
+def kind_of(role: str, source: Any) -> Kind:
     if isinstance(source, nn.Module):
         return "language models"
     if visual.is_media(source):
@@ -69,5 +69,5 @@ def _kind_of(role: str, source: Any) -> Kind:
     return "language models"
 
 
-def _lines(path: str | os.PathLike[str]) -> list[str]:
+def prompts_in(path: str | os.PathLike[str]) -> list[str]:
     return [line.strip() for line in read_text(Path(path).expanduser()).split("\n") if line.strip()]

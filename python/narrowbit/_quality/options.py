@@ -34,7 +34,7 @@ def _instance(wording: str, *types: type) -> Values:
     return Values(wording, lambda value: value if isinstance(value, types) else None)
 
 
-def _choice(choices: Iterable[str]) -> Values:
+def one_of(choices: Iterable[str]) -> Values:
     names = tuple(choices)
     wording = f"one of {', '.join(names)}" if len(names) > 1 else names[0]
     return Values(wording, lambda value: value if value in names else None)
@@ -44,14 +44,14 @@ def _is_number(value: Any, kind: type = Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf  # type: ignore[arg-type]
 
 
-def _count(least: int) -> Values:
+def count_from(least: int) -> Values:
     def read(value: Any) -> int | None:
         return int(value) if _is_number(value, Integral) and least <= value < 2**62 else None
 
     return Values(f"a whole number, {least} or more", read)
 
 
-def _one_or_more(item: Values) -> Values:
+def one_or_more(item: Values) -> Values:
     def read(value: Any) -> list[Any] | None:
         is_list = isinstance(value, list | tuple | range)
         items = [item.read(one) for one in (value if is_list else [value])]
@@ -63,7 +63,7 @@ def _one_or_more(item: Values) -> Values:
 def _read_size(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+) ?[xX\u00d7] ?(\d+)", value)):
         value = [int(side) for side in match.groups()]
-    sides = _one_or_more(_count(1)).read(value)
+    sides = one_or_more(count_from(1)).read(value)
     return tuple(sides) if sides and len(sides) == 2 else None
 
 
@@ -94,37 +94,37 @@ def _read_device(value: Any) -> str | None:
 
 
 LIMIT = Values("a number, 0 or more", lambda x: float(x) if _is_number(x) and x >= 0 else None)
-_STRINGS = _one_or_more(_instance("a string", str))
+_STRINGS = one_or_more(_instance("a string", str))
 _PATH = _instance("a path", str, os.PathLike)
 _SWITCH = _instance("true or false", bool)
 
 OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
-    "scheme": (_MODELS, _choice(SCHEMES)),
+    "scheme": (_MODELS, one_of(SCHEMES)),
     "calibration": (_MODELS, Values("a path, self or none", _read_calibration)),
     "skip": (_MODELS, _STRINGS),
     "include": (_MODELS, _STRINGS),
-    "attention": (_MODELS, _choice(ATTENTION_CHOICES)),
+    "attention": (_MODELS, one_of(ATTENTION_CHOICES)),
     "optimize": (_MODELS, _SWITCH),
-    "seeds": (_MODELS, _one_or_more(_count(0))),
+    "seeds": (_MODELS, one_or_more(count_from(0))),
     "dtype": (_MODELS, Values("bf16, fp16 or fp32", _read_dtype)),
-    "task": (_ALL, _choice(("text", "image", "video"))),
+    "task": (_ALL, one_of(("text", "image", "video"))),
     "device": (_ALL, Values("cpu, cuda or cuda:N", _read_device)),
     "text": (_TEXT, _PATH),
     "tokenizer": (_TEXT, Values("a tokenizer", lambda value: value if callable(value) else None)),
-    "max_tokens": (_TEXT, _count(1)),
-    "window": (_TEXT, _count(SHORTEST)),
+    "max_tokens": (_TEXT, count_from(1)),
+    "window": (_TEXT, count_from(SHORTEST)),
     "max_kl": (_TEXT, LIMIT),
     "max_ppl_ratio": (_TEXT, LIMIT),
     "offload": (_PIPELINES, _SWITCH),
     "prompts": (_PIPELINES, _STRINGS),
     "prompt_file": (_PIPELINES, _PATH),
     "size": (_PIPELINES, Values("a width and a height, such as 1024x768", _read_size)),
-    "steps": (_PIPELINES, _count(1)),
-    "frames": (_PIPELINES, _count(1)),
+    "steps": (_PIPELINES, count_from(1)),
+    "frames": (_PIPELINES, count_from(1)),
     "options": (_PIPELINES, _instance("a table of the pipeline's arguments", Mapping)),
     "noise_floor": (_PIPELINES, _SWITCH),
     "max_lpips": (_VISUAL, LIMIT),
-    "backbone": (_VISUAL, _choice(("alex", "vgg"))),
+    "backbone": (_VISUAL, one_of(("alex", "vgg"))),
     "backbone_weights": (_VISUAL, Values("a hub id or a path", _read_path)),
     "full_resolution": (_VISUAL, _SWITCH),
     "value_range": (_MEDIA, Values("the lowest and the highest value", _read_range)),

@@ -110,7 +110,7 @@ class Quantization:
         if inputs is None or isinstance(inputs, str):
             name = inputs or request.default_calibration(reference, self.scheme)
             inputs = request.calibration_inputs(reference, tokenizer, name, self.text)
-        candidate = _twin(reference)
+        candidate = twin_of(reference)
         with request.explaining_failed_inputs():
             quantize_with_report(
                 candidate,
@@ -123,7 +123,7 @@ class Quantization:
         return candidate, name
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def twin_of(model: nn.Module) -> nn.Module:
     """A copy that shares the memory of the matrices, which quantizing replaces but never writes."""
     shared = {
         id(weight): nn.Parameter(weight.detach(), requires_grad=False)

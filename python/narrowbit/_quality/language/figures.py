@@ -17,7 +17,9 @@ _CONTEXT_TOKENS = 48
 
 
 @np.errstate(invalid="ignore")  # NaN is reported as a fault
-def metrics(scores: Scores, max_kl: float, max_ppl_ratio: float | None) -> tuple[Metric, ...]:
+def metrics(
+    scores: Scores, max_kl: float | None, max_ppl_ratio: float | None
+) -> tuple[Metric, ...]:
     """Windows are of one length, so the mean of their means weighs every token the same."""
     kl, differences = scores.kl, scores.candidate_loss - scores.reference_loss
     return (

@@ -48,6 +48,9 @@ def is_widened(model: Any) -> bool:
 
 
 def _has_native_products(kind: str) -> bool:
+    # oneDNN also claims bf16 on any AVX-512, where it emulates it at a third of fp32's speed.
+    if kind == "bf16" and torch.cpu._is_avx512_supported():
+        return bool(torch.cpu._is_avx512_bf16_supported())
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported", lambda: False)()
 
 

@@ -69,7 +69,7 @@ def plan_quantization(
     calibration: str | Iterable[Call] | None,
 ) -> Quantization:
     """Checks what can be checked before the reference has spent its time."""
-    calls, checked = _calibration_calls(calibration), get_scheme(scheme)
+    calls, checked = calibration_calls(calibration), get_scheme(scheme)
     if checked.activations == "static" and calls is None:
         raise ValueError(f"{scheme} needs calibration: prompts, or a file with one on each line")
     if calls is not None and (why := why_useless(checked)):
@@ -77,7 +77,7 @@ def plan_quantization(
     return Quantization(scheme, skip, include, attention, calls)
 
 
-def _calibration_calls(calibration: str | Iterable[Call] | None) -> list[Call] | None:
+def calibration_calls(calibration: str | Iterable[Call] | None) -> list[Call] | None:
     if calibration == "self":
         raise ValueError("calibration is self, but a pipeline cannot write its own prompts")
     if isinstance(calibration, str):

@@ -112,7 +112,7 @@ def render(
     arguments = call_arguments(pipeline, prompt, seed, settings or RenderSettings())
     with (
         _watching(pipeline) as finite,
-        _without_progress_bar(pipeline),
+        without_progress_bar(pipeline),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
     ):
@@ -143,7 +143,7 @@ def _watching(pipeline: Any) -> Iterator[list[Tensor]]:
 
 
 @contextlib.contextmanager
-def _without_progress_bar(pipeline: Any) -> Iterator[None]:
+def without_progress_bar(pipeline: Any) -> Iterator[None]:
     previous = getattr(pipeline, "_progress_bar_config", {})
     pipeline.set_progress_bar_config(disable=True)
     try:
