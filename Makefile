@@ -78,8 +78,10 @@ test-example: configure-cpp
 	$(CMAKE) --build build/example
 	build/example/linear_layer
 
+# Most tests keep one core busy, so files run side by side. Their idle threads must then not spin.
 test-python: install $(VENV)/check-tools.stamp
-	"$(BIN)/python" -m pytest $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
+	  --dist loadfile $(PYTEST_FLAGS)
 
 # PEER_CHECK is a script that compares narrowbit.compat with other libraries' recorded outputs.
 test-peers: install
