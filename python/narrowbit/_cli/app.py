@@ -4,6 +4,8 @@ import contextlib
 import logging
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from narrowbit._cli.tune import tune
 
 _BAD_INPUT = 2
 _LOG_LEVELS = ("debug", "info", "warning", "error")
+_WARNING_MODULES = ("warnings", "_py_warnings")  # the second since Python 3.14
 # typer exports no name for the base class of its usage errors.
 _UsageError: Any = typer.BadParameter.__base__
 _log = logging.getLogger("narrowbit")
@@ -41,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with _logging_from_environment():
+        with _logging_from_environment(), _own_warnings_as_lines():
             return _run(arguments)
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "narrowbit"
@@ -65,8 +68,12 @@ def _run(arguments: list[str]) -> int:
 
 
 def _fail(cause: str) -> int:
-    print(f"narrowbit: error: {' '.join(map(str.strip, cause.splitlines()))}", file=sys.stderr)
+    print(f"narrowbit: error: {_one_line(cause)}", file=sys.stderr)
     return _BAD_INPUT
+
+
+def _one_line(text: str) -> str:
+    return " ".join(map(str.strip, text.splitlines()))
 
 
 def _each_warning_once() -> Callable[[logging.LogRecord], bool]:
@@ -81,6 +88,27 @@ def _each_warning_once() -> Callable[[logging.LogRecord], bool]:
         return not is_repeated
 
     return is_new
+
+
+@contextlib.contextmanager
+def _own_warnings_as_lines() -> Iterator[None]:
+    """Logs narrowbit's Python warnings, whose file and line mean nothing to a command's user."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, *details: Any, **options: Any) -> None:
+        # A warning's own file name is that of some caller, so the stack tells who raised it.
+        stack = traceback.walk_stack(sys._getframe(1))
+        packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack)
+        if next(name for name in packages if name not in _WARNING_MODULES) == "narrowbit":
+            _log.warning("%s", _one_line(str(message)))
+        else:
+            usual(message, *details, **options)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
 
 
 @contextlib.contextmanager

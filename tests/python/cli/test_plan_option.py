@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,21 @@ def test_a_checkpoint_is_replayed_byte_for_byte(quantize, models, tmp_path):
     Path("book.txt").rename("first/book.txt").write_text(TEXT[::-1], encoding="utf-8")
     with pytest.warns(UserWarning, match="not the model that was gated"):
         narrowbit.quantize(narrowbit.load(models / "chat"), first)
+
+
+def test_only_narrowbits_own_warnings_become_plain_lines(quantize, monkeypatch):
+    load_tokenizer = model_loading.load_tokenizer
+
+    def warning(source):
+        warnings.warn("of another library", stacklevel=1)
+        return load_tokenizer(source)
+
+    monkeypatch.setattr(model_loading, "load_tokenizer", warning)
+    with pytest.warns(UserWarning, match="of another library") as shown:
+        outcome = quantize(plan_of({"*": "int8-weight", "mlp": "int4"}))
+    assert not [one for one in shown if "no effect" in str(one.message)]
+    [line] = [line for line in outcome.err.splitlines() if "no effect" in line]
+    assert line.startswith("narrowbit: plan.json: rule 'mlp' (int4) has no effect")
 
 
 def test_none_drops_the_calibration_and_streams(quantize, models, tmp_path):
