@@ -20,11 +20,12 @@ from narrowbit._quality.options import Spelling
 from narrowbit._quality.visual.rendering import without_progress_bar
 from narrowbit._quantize import Plan
 from narrowbit._quantize.plan_file import PLAN_FILE
+from narrowbit._tune.identity import identity_of
 from narrowbit._tune.language import LanguageSubject
 from narrowbit._tune.pipelines import CALIBRATION_FILE, PipelineSubject
 from narrowbit._tune.request import Request
-from narrowbit._tune.subject import Subject
-from narrowbit._tune.survey import identity_of, survey
+from narrowbit._tune.subject import Subject, check_searchable
+from narrowbit._tune.survey import survey
 from narrowbit._tune.timeline import Timeline
 from narrowbit._tune.tuning import Tuner, UnmetLimitError
 from narrowbit._tune.work_folder import WorkFolder
@@ -109,6 +110,7 @@ def run_tune(
             stack.enter_context(without_progress_bar(subject.whole))
         else:
             subject = LanguageSubject(model, request, progress)
+        check_searchable(subject)
         memo = no_memo if folder is None else folder.memo(identity_of(subject))
         with unfused(subject.whole):
             surveyed = survey(subject, request, memo, progress)

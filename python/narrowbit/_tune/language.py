@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,7 @@ from narrowbit._quality.results import Case
 from narrowbit._quantize import Plan, quantize_with_report
 from narrowbit._quantize.calibration_data import file_text
 from narrowbit._tune.request import Request
-from narrowbit._tune.sensitivity import Probe
-from narrowbit._tune.subject import random_signs
+from narrowbit._tune.sensitivity import Probe, random_signs
 
 _SEARCH_SEED = 0x7E57_0000  # far from any that a person would give the gate
 _MOST_SEARCH_WINDOWS = 32
@@ -132,14 +131,7 @@ class LanguageSubject:
         text, tokenizer = file_text(file), self._material.tokenizer
         if tokenizer is None:
             raise ValueError(f"{self.name} has no tokenizer, which a calibration file needs")
-        ours, scored = ("".join(one.split()) for one in (text, self._material.text))
-        if scored and (
-            ours[:_TELLING_CHARACTERS] in scored or scored[:_TELLING_CHARACTERS] in ours
-        ):
-            raise ValueError(
-                f"{file} shares its text with the one to score, which would flatter the result; "
-                "cut it in two, or leave one of them out"
-            )
+        self._check_unscored(file, text)
         self._inputs = text_windows(tokenizer, text, model=contender)
         between = text_windows(tokenizer, text, model=contender, between=True)
         self._use_for_search(ids[0] for ids in between)
@@ -147,13 +139,29 @@ class LanguageSubject:
 
     def _take_inputs(self, calibration: Any) -> None:
         """They also serve the search, which leaves more for the gate to tighten."""
+        if not isinstance(calibration, Tensor | Mapping):  # which `as_batches` refuses
+            calibration = list(calibration)
+            texts = [item for item in calibration if isinstance(item, str)]
+            self._check_unscored("calibration", "".join(texts))
         batches = list(as_batches(calibration, self.model, self._material.tokenizer))
         self._inputs = [batch.kwargs or batch.args for batch in batches]
         self._use_for_search(row for batch in batches for row in _token_rows(batch))
         self.calibration_source = "inputs"
 
+    def _check_unscored(self, name: str, text: str) -> None:
+        ours, scored = ("".join(one.split()) for one in (text, self._material.text))
+        starts_in_other = (
+            ours[:_TELLING_CHARACTERS] in scored or scored[:_TELLING_CHARACTERS] in ours
+        )
+        if ours and scored and starts_in_other:
+            raise ValueError(
+                f"{name} shares its text with the one to score, which would flatter the result; "
+                "cut it in two, or leave one of them out"
+            )
+
     def _use_for_search(self, rows: Iterator[Tensor]) -> None:
-        usable = [row for row in rows if len(row) >= SHORTEST]
+        # Copies, as no gradient passes a tensor that was made in inference mode.
+        usable = [row.clone() for row in rows if len(row) >= SHORTEST]
         if not usable:
             raise ValueError(f"calibration needs a sequence of {SHORTEST} tokens or more")
         self._windows = usable[:: math.ceil(len(usable) / _MOST_SEARCH_WINDOWS)]
@@ -161,7 +169,8 @@ class LanguageSubject:
     @functools.cached_property
     def _expected(self) -> list[tuple[Tensor, Tensor]]:
         windows = self._windows[1::2] or self._windows
-        return [(window, scored_logits(self.model, window).cpu().clone()) for window in windows]
+        with scoring.running(self.model):
+            return [(ids, scored_logits(self.model, ids).cpu().clone()) for ids in windows]
 
 
 def kl_probe(model: nn.Module, seed: int, window: Tensor) -> Probe:

@@ -28,10 +28,10 @@ from narrowbit._quality.visual import gate_pipelines, pipelines
 from narrowbit._quality.visual.lpips import Lpips
 from narrowbit._quality.visual.rendering import render
 from narrowbit._quantize import Plan
+from narrowbit._tune.identity import settings_of
 from narrowbit._tune.prompts import Prompts
 from narrowbit._tune.request import Request
-from narrowbit._tune.sensitivity import Probe
-from narrowbit._tune.subject import random_signs
+from narrowbit._tune.sensitivity import Probe, random_signs
 
 CALIBRATION_FILE = "narrowbit-calibration.jsonl"
 _RENDERINGS = ("Rendering the reference", "Rendering the candidate")
@@ -68,7 +68,8 @@ class PipelineSubject:
     def identity(self) -> object:
         search = self._prompts.search
         data = self._prompts.calibration, search.prompts, search.seeds, vars(search.settings)
-        return data, self._scoring, dict(self.whole.scheduler.config)
+        schedulers = (one for name, one in self.whole.components.items() if "scheduler" in name)
+        return data, self._scoring, [(type(one).__name__, settings_of(one)) for one in schedulers]
 
     def prepare(self, memo: Memo, progress: Progress) -> None:
         """Prompts need no preparing."""

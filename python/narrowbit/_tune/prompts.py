@@ -41,7 +41,8 @@ class Prompts:
         gate = plan_jobs(pipeline, prompts or None, options.get("seeds"), settings)
 
         # A class or an embedding has no substitute, so those differ only in their noise.
-        own = list(_PROMPTS) if prompt_keyword(pipeline, settings) == "prompt" else gate.prompts
+        takes_text = prompt_keyword(pipeline, settings) == "prompt"
+        own = list(_PROMPTS) if takes_text else gate.prompts
         calls = calibration_calls(request.calibration)
         calls = calls or list(itertools.islice(itertools.cycle(own), max(len(own), _SEARCHED)))
         given = (call if isinstance(call, str) else call.get("prompt") for call in calls)
@@ -49,6 +50,11 @@ class Prompts:
         for seed, text in enumerate(texts):
             if seed in gate.seeds and text in (None, *gate.prompts):
                 raise ValueError(f"seed {seed} is calibration's, which would flatter the result")
+            if takes_text and request.calibration is not None and text in gate.prompts:
+                raise ValueError(
+                    f"the prompt {text!r} is both calibration's and the gate's, which would "
+                    "flatter the result; leave it out of one"
+                )
 
         searched = (
             list(dict.fromkeys(text for text in texts if text is not None))[:_SEARCHED] or own

@@ -32,6 +32,13 @@ class Probe(NamedTuple):
     stretches: int
 
 
+def random_signs(like: Tensor, seed: int) -> Tensor:
+    """Drawn on the CPU, so that every device gets the same."""
+    generator = torch.Generator().manual_seed(seed)
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (2 * bits - 1).to(like.device, torch.float32)
+
+
 @dataclass
 class Harms:
     """What one probe found. A module that it missed has no entry."""
@@ -47,7 +54,9 @@ def probe_harms(variants: Variants, attention: Sequence[str], probe: Probe) -> H
     with evaluating(variants.model), estimate.tapped(attention), torch.enable_grad():
         value = probe.run()
         if value.requires_grad:
-            torch.autograd.grad(value, estimate.anchor, allow_unused=True)
+            # A GPU's own thread would run the blocks again without this one's context variables.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.grad(value, estimate.anchor, allow_unused=True)
     return estimate.harms
 
 

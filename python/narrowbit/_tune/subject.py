@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from narrowbit._attention.models import pretrained_parts
+from narrowbit._attention.saved import saved_choice
 from narrowbit._calibration import Progress, Study
 from narrowbit._calibration.memo import Memo
+from narrowbit._diffusion.components import is_pipeline, models_of
+from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._quality.results import Case
 from narrowbit._quantize import Plan
 from narrowbit._tune.sensitivity import Probe
@@ -58,8 +61,22 @@ class Subject(Protocol):
     ) -> None: ...
 
 
-def random_signs(like: Tensor, seed: int) -> Tensor:
-    """Drawn on the CPU, so that every device gets the same."""
-    generator = torch.Generator().manual_seed(seed)
-    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
-    return (2 * bits - 1).to(like.device, torch.float32)
+def models_in(subject: Subject) -> list[nn.Module]:
+    whole = subject.whole
+    return list(models_of(whole).values()) if is_pipeline(whole) else [whole]
+
+
+def check_searchable(subject: Subject) -> None:
+    """What only a model object can have wrong."""
+    for model in models_in(subject):
+        has_attention = is_diffusers_model(model) or pretrained_parts(model)
+        if has_attention and saved_choice(model):
+            raise ValueError(
+                f"{subject.name} has 8-bit attention already; start from the float model"
+            )
+    tensors = (*subject.model.parameters(), *subject.model.buffers())
+    if any(tensor.is_inference() for tensor in tensors):
+        raise ValueError(
+            f"{subject.name} was loaded under torch.inference_mode, which rules out the gradients "
+            "that the search needs; load it outside, or give its folder"
+        )

@@ -1,7 +1,6 @@
 """All that is measured before plans are tried: calibration, harms and kernel times."""
 
 import functools
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +9,11 @@ from math import isfinite
 import torch
 from torch import nn
 
-import narrowbit
 from narrowbit._attention.models import attention_blocks, check_blocks
 from narrowbit._attention.profitable import gpu_path
 from narrowbit._calibration import Progress, Study, study_model
-from narrowbit._calibration.fingerprint import add_to_digest
 from narrowbit._calibration.inputs import input_device
 from narrowbit._calibration.memo import Memo
-from narrowbit._diffusion.components import is_pipeline, models_of
 from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._quantize import CalibrationRecord, Plan, plan_candidates, takes
 from narrowbit._quantize.assignment import check_not_empty
@@ -25,7 +21,7 @@ from narrowbit._tune.frontier import Picks
 from narrowbit._tune.parts import Part, attention_part, layer_part, sharing_groups
 from narrowbit._tune.request import Request
 from narrowbit._tune.sensitivity import Probe, probe_harms
-from narrowbit._tune.subject import Subject
+from narrowbit._tune.subject import Subject, models_in
 from narrowbit._tune.timing import module_seconds
 from narrowbit._tune.variants import Variants
 from narrowbit._tune.work_folder import remembered_json
@@ -58,18 +54,6 @@ class Survey:
 
     def size(self, picks: Picks) -> int:
         return self.fixed_bytes + sum(choice.size for choice in picks)
-
-
-def identity_of(subject: Subject) -> str:
-    """A hash of the weights, the data and the machine. Limits and goals are not in it."""
-    digest, device = hashlib.sha256(), input_device(subject.model)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    models = _models(subject)
-    configs = [str(getattr(model, "config", "")) for model in models]
-    versions = narrowbit.__version__, str(torch.__version__), torch.get_num_threads()
-    add_to_digest(digest, (versions, hardware, configs, subject.skip, subject.identity()))
-    add_to_digest(digest, [model.state_dict() for model in models])
-    return digest.hexdigest()
 
 
 def survey(subject: Subject, request: Request, memo: Memo, progress: Progress) -> Survey:
@@ -113,7 +97,7 @@ def survey(subject: Subject, request: Request, memo: Memo, progress: Progress) -
     ]
     place = {name: index for index, (name, _) in enumerate(model.named_modules())}
     parts.sort(key=lambda part: place[part.modules[0]])
-    tensors = {own for one in _models(subject) for own in (*one.parameters(), *one.buffers())}
+    tensors = {own for one in models_in(subject) for own in (*one.parameters(), *one.buffers())}
     return Survey(
         study,
         parts,
@@ -123,12 +107,6 @@ def survey(subject: Subject, request: Request, memo: Memo, progress: Progress) -
         blocks,
         request.skip,
         CalibrationRecord(subject.calibration_source, study.fingerprint),
-    )
-
-
-def _models(subject: Subject) -> list[nn.Module]:
-    return (
-        list(models_of(subject.whole).values()) if is_pipeline(subject.whole) else [subject.whole]
     )
 
 

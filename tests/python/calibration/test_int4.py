@@ -133,7 +133,7 @@ def test_useless_data_leaves_a_sound_layer(rows):
 
 
 class Tangled(nn.Module):
-    """A skip connection, a write between blocks, a block that runs twice, and one outside a list."""
+    """A skip connection, a write between blocks, a block run twice, and one outside a list."""
 
     def __init__(self):
         super().__init__()

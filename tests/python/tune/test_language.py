@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import narrowbit
+from narrowbit._attention.models import switch
 from narrowbit._calibration import four_bit
 from narrowbit._cli import main
 from narrowbit._tune import survey
@@ -133,7 +134,7 @@ def test_an_impossible_limit_exits_1_with_the_closest_plan(files, data, limit, t
 
 
 def test_python_raises_for_an_impossible_limit(files, data):
-    with pytest.raises(narrowbit.UnmetLimitError, match="no plan meets the limit.*KL") as raised:
+    with pytest.raises(narrowbit.UnmetLimitError, match=r"no plan meets the limit.*KL") as raised:
         narrowbit.tune(files / "llama", max_kl=0, **data)
     assert not raised.value.plan.report
 
@@ -249,6 +250,44 @@ def test_bad_input_is_refused_before_any_work(files, arguments, cause, tmp_path,
     assert (status, out) == (2, "")
     assert cause in err.splitlines()[-1]
     assert not any(tmp_path.iterdir())
+
+
+def test_a_model_in_training_mode_is_searched_without_dropout():
+    model = tiny_model("gpt2", resid_pdrop=0.5)
+    with torch.inference_mode():
+        inputs = [token_ids()]
+    options = {"tokenizer": tiny_tokenizer(), "max_tokens": 16, "window": 16, "schemes": "int4"}
+    searched = [
+        narrowbit.tune(model.train(mode), max_kl=1, calibration=inputs, **options)
+        .report.cases[0]
+        .tuning.searched
+        for mode in (False, True)
+    ]
+    assert searched[0] == searched[1]
+    assert model.training
+
+
+def test_a_short_calibration_file_will_do_and_force_replaces_a_checkpoint(files, tmp_path):
+    (tmp_path / "short.txt").write_text("Hello there.")
+    options = {"calibration": tmp_path / "short.txt", "text": files / "text.txt", "max_tokens": 64}
+    for scheme in ("int4", "int8-weight"):
+        narrowbit.tune(
+            files / "llama", tmp_path / "out", max_kl=1, schemes=scheme, force=True, **options
+        )
+        assert set(schemes_of(narrowbit.load(tmp_path / "out")).values()) == {scheme}
+
+
+def test_objects_and_texts_that_would_mislead_are_refused(files):
+    with torch.inference_mode():
+        model = tiny_model()
+    with pytest.raises(ValueError, match=r"loaded under torch\.inference_mode"):
+        narrowbit.tune(model, max_kl=1)
+    switch(model := tiny_model(), ["model.layers.0.self_attn"])
+    with pytest.raises(ValueError, match="8-bit attention already"):
+        narrowbit.tune(model, max_kl=1)
+    text = files / "text.txt"
+    with pytest.raises(ValueError, match="shares its text"):
+        narrowbit.tune(files / "llama", max_kl=1, text=text, calibration=[text.read_text()])
 
 
 def test_a_quantized_model_and_a_taken_folder_are_refused(files, tmp_path):

@@ -8,8 +8,12 @@ import narrowbit
 from lpips_backbones import random_backbone
 from narrowbit._cli import main
 from narrowbit._tune import pipelines
+from narrowbit._tune.identity import identity_of
+from narrowbit._tune.request import Request
 
 pytest.importorskip("diffusers")
+from PIL import Image
+
 from tiny_pipelines import call_options, tiny_pipeline
 
 SMALL = ("height", "width", "num_inference_steps", "num_frames")
@@ -73,6 +77,26 @@ def test_other_families_fit_a_budget(family, device):
     assert size() == plan.report["weight_bytes"] <= budget
 
 
+def test_saved_work_is_found_by_another_process_but_only_for_the_same_data():
+    pipeline = tiny_pipeline("flux")
+
+    def identity(picture):
+        options = {"ip_adapter_image": picture}
+        request = Request.checked("pipelines", {"max_lpips": 1, "options": options}, str)
+        return identity_of(pipelines.PipelineSubject(pipeline, request, lambda *_: None))
+
+    red, blue = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    first = identity(red)
+    # diffusers takes these orders from sets of strings, which differ from process to process.
+    for part in (pipeline.transformer, pipeline.scheduler):
+        config = dict(reversed(part.config.items()))
+        config["_use_default_values"] = config["_use_default_values"][::-1]
+        part._internal_dict = type(part.config)(config)
+    assert identity(red.copy()) == first != identity(blue)
+    pipeline.scheduler.register_to_config(shift=7.0)
+    assert identity(red) != first
+
+
 def test_the_gate_scores_what_the_search_never_saw(monkeypatch):
     pipeline, calls = tiny_pipeline("flux"), {"before": set(), "gate": set()}
     gate, call, stage = pipelines.PipelineSubject.gate, type(pipeline).__call__, ["before"]
@@ -94,5 +118,7 @@ def test_the_gate_scores_what_the_search_never_saw(monkeypatch):
     assert len(calls["before"]) == 1 + 4
     with pytest.raises(ValueError, match="seed 0 is calibration's"):
         narrowbit.tune(pipeline, max_lpips=1, prompts="a", calibration=["a"], seeds=0)
+    with pytest.raises(ValueError, match="both calibration's and the gate's"):
+        narrowbit.tune(pipeline, max_lpips=1, prompts="a", calibration=["b", "a"])
     with pytest.raises(ValueError, match="is for language models"):
         narrowbit.tune(pipeline, max_kl=1)
