@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+# The calls that `tune` calibrated on, beside the plan that names them.
+CALIBRATION_FILE = "narrowbit-calibration.jsonl"
 Call = str | dict[str, Any]  # a prompt, or the pipeline's keywords
 
 

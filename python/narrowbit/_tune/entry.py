@@ -13,6 +13,7 @@ from narrowbit._calibration.memo import no_memo
 from narrowbit._checkpoint.folder import check_destination
 from narrowbit._checkpoint.models import quiet_transformers
 from narrowbit._diffusion import quiet_diffusers, uncompiled
+from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
 from narrowbit._optimize import unfused
 from narrowbit._quality import suite
 from narrowbit._quality.comparison import kind_of
@@ -22,7 +23,7 @@ from narrowbit._quantize import Plan
 from narrowbit._quantize.plan_file import PLAN_FILE
 from narrowbit._tune.identity import identity_of
 from narrowbit._tune.language import LanguageSubject
-from narrowbit._tune.pipelines import CALIBRATION_FILE, PipelineSubject
+from narrowbit._tune.pipelines import PipelineSubject
 from narrowbit._tune.request import Request
 from narrowbit._tune.subject import Subject, check_searchable
 from narrowbit._tune.survey import survey

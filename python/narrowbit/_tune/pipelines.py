@@ -18,6 +18,7 @@ from narrowbit._calibration.even_sample import EvenSample
 from narrowbit._calibration.memo import Memo
 from narrowbit._checkpoint.models import choose_device
 from narrowbit._diffusion import is_pipeline, quantize_pipeline
+from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import SCHEMES
@@ -33,7 +34,6 @@ from narrowbit._tune.prompts import Prompts
 from narrowbit._tune.request import Request
 from narrowbit._tune.sensitivity import Probe, random_signs
 
-CALIBRATION_FILE = "narrowbit-calibration.jsonl"
 _RENDERINGS = ("Rendering the reference", "Rendering the candidate")
 _Call = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]  # of a denoiser
 

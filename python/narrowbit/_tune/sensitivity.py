@@ -22,6 +22,7 @@ from narrowbit._calibration.running import evaluating, widening
 from narrowbit._tune.taps import AttentionCall, tapped_attention, wrapped_forward
 from narrowbit._tune.variants import Variants
 
+_GAIN = 64  # keeps the gradients of an fp16 model from vanishing
 _Weigh = Callable[..., None]  # takes the gradient, the output and the inputs
 
 
@@ -56,7 +57,7 @@ def probe_harms(variants: Variants, attention: Sequence[str], probe: Probe) -> H
         if value.requires_grad:
             # A GPU's own thread would run the blocks again without this one's context variables.
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.grad(value, estimate.anchor, allow_unused=True)
+                torch.autograd.grad(value * _GAIN, estimate.anchor, allow_unused=True)
     return estimate.harms
 
 
@@ -118,7 +119,7 @@ class _Estimate:
         effects = torch.linalg.vecdot(gradient.float(), result.float() - output.float()).flatten()
         padded = nn.functional.pad(effects, (0, -len(effects) % self._stretches))
         sums = padded.double().view(self._stretches, len(padded) // self._stretches).sum(1)
-        self.harms.values[name, scheme] += float(sums.square().sum())
+        self.harms.values[name, scheme] += float(sums.square().sum()) / _GAIN**2
 
 
 class _Tap(torch.autograd.Function):

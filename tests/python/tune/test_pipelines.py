@@ -55,6 +55,8 @@ def test_the_command_meets_a_limit_and_its_plan_replays(tmp_path, capsys):
         next((tmp_path / one / "transformer").glob("*.safetensors")) for one in (tuned, replay)
     ]
     assert files[0].read_bytes() == files[1].read_bytes()
+    for name in ("narrowbit-plan.json", "narrowbit-calibration.jsonl"):
+        assert (tmp_path / replay / name).read_bytes() == (tmp_path / tuned / name).read_bytes()
 
 
 @pytest.mark.parametrize("family", ["z-image", "qwen-image", "wan-2.2"])

@@ -14,7 +14,7 @@ from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import get_scheme
 from narrowbit._quality.results import Setting
 from narrowbit._quality.visual.jobs import Jobs, brief
-from narrowbit._quality.visual.rendering import call_arguments
+from narrowbit._quality.visual.rendering import call_arguments, without_progress_bar
 from narrowbit._quantize import log_report
 from narrowbit._quantize.calibration_data import why_useless
 from narrowbit._quantize.request import calibration_text
@@ -34,15 +34,16 @@ class Quantization:
         checked_calls(pipeline, self._calls(pipeline, jobs), choice)
 
     def apply(self, pipeline: Any, jobs: Jobs, progress: Progress) -> None:
-        report = quantize_pipeline(
-            pipeline,
-            self.scheme,
-            calibration=self._calls(pipeline, jobs) or None,
-            skip=self.skip,
-            include=self.include,
-            attention=self.attention,
-            progress=progress,
-        )
+        with without_progress_bar(pipeline):
+            report = quantize_pipeline(
+                pipeline,
+                self.scheme,
+                calibration=self._calls(pipeline, jobs) or None,
+                skip=self.skip,
+                include=self.include,
+                attention=self.attention,
+                progress=progress,
+            )
         log_report(report)
 
     def described(self) -> dict[str, Setting]:

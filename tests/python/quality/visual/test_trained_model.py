@@ -95,3 +95,21 @@ def test_four_bits_lie_clearly_further_off_than_eight(shapes, trained_weights):
     options["options"] = {"guidance_scale": 1}
     eight, four = (gate_case(shapes, scheme=one, **options).metrics[0] for one in ("fp8", "nf4"))
     assert four.value > 2 * eight.value
+
+
+def test_tuning_to_a_limit_between_four_and_eight_bits(shapes, trained_weights, tmp_path):
+    options = {"prompts": PROMPTS, "backbone_weights": trained_weights}
+    options["options"] = {"guidance_scale": 1}
+    eight, four = (
+        narrowbit.gate(shapes, scheme=scheme, dtype="fp32", **options)
+        for scheme in ("int8", "int4")
+    )
+    limit = (eight["lpips"] * four["lpips"]) ** 0.5
+    assert eight["lpips"] < limit < four["lpips"]
+    others = ["blue circle", "yellow square", "red triangle", "green cross"]
+    narrowbit.tune(shapes, tmp_path / "tuned", max_lpips=limit, calibration=others, **options)
+    tuned = narrowbit.gate(shapes, tmp_path / "tuned", max_lpips=limit, dtype="fp32", **options)
+    print(*(f"{one['lpips']:.4f}, {one.cases[0].candidate_cost}" for one in (eight, four, tuned)))
+    assert tuned
+    sizes = [one.cases[0].candidate_cost.weight_bytes for one in (tuned, eight)]
+    assert sizes[0] < sizes[1]
