@@ -81,7 +81,7 @@ test-example: configure-cpp
 # Most tests keep one core busy, so files run side by side. Their idle threads must then not spin.
 test-python: install $(VENV)/check-tools.stamp
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
-	  --dist loadfile $(PYTEST_FLAGS)
+	  --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # PEER_CHECK is a script that compares narrowbit.compat with other libraries' recorded outputs.
 test-peers: install

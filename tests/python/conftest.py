@@ -11,6 +11,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hub: downloads a model from Hugging Face")
 
 
+def pytest_collection_modifyitems(items):
+    # Real models take minutes. Started last, they would leave the other workers idle.
+    slow_files = {item.path for item in items if item.get_closest_marker("hub")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 def require_cuda():
     info = native.cuda_info()
     if not info["devices"] or not torch.cuda.is_available():
