@@ -34,6 +34,17 @@ def weight_bytes(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
+def wastes_no_room(tuning, limit):
+    """One upgrade can halve a tiny model's KL, so the plan just below may be the one near it."""
+    chosen = tuning["gated"][-1]["weight_bytes"]
+    sizes = [point["weight_bytes"] for point in tuning["estimates"]]
+    next_smaller = sizes[sizes.index(chosen) - 1]
+    return any(
+        point["weight_bytes"] in (chosen, next_smaller) and point["value"] >= 0.88 * limit
+        for point in tuning["searched"] + tuning["gated"]
+    )
+
+
 @pytest.fixture(scope="module")
 def int4_kl(files):
     data = {"calibration": files / "calibration.txt", "text": files / "text.txt"}
@@ -48,7 +59,8 @@ def test_the_command_writes_a_mixed_checkpoint_that_passes_and_replays(
     out, err = capsys.readouterr()
     report = json.loads(out)
     assert (status, report["passed"]) == (0, True)
-    assert 0.5 * limit < report["kl_mean"] <= limit
+    assert report["kl_mean"] <= limit
+    assert wastes_no_room(report["cases"][0]["tuning"], limit)
     assert " left" in err
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
     assert json.loads((tuned / "narrowbit-report.json").read_text()) == report
