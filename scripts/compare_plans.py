@@ -21,6 +21,7 @@ from narrowbit._calibration.outliers import fused_groups
 from narrowbit._nn import SCHEMES
 from narrowbit._quality.language.contenders import twin_of
 from narrowbit._quantize import plan_candidates, quantize_with_report
+from narrowbit._quantize.plan import plan_for
 from narrowbit._text_file import read_text
 
 RANDOM_PLANS = 5
@@ -54,7 +55,7 @@ def main(source: str, size: str, calibration: str, text: str) -> None:
             if growth <= room:
                 schemes, room = schemes | dict.fromkeys(group, "int8-weight"), room - growth
         candidate = twin_of(model)
-        quantize_with_report(candidate, narrowbit.Plan.of(schemes, {}), study=study)
+        quantize_with_report(candidate, plan_for(schemes, {}), study=study)
         kl = narrowbit.gate(model, narrowbit.optimize(candidate), text=text)["kl_mean"]
         print(f"{label}: {weight_bytes(candidate):,} bytes, KL {kl:.4f}", flush=True)
         return kl

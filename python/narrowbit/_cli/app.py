@@ -7,16 +7,17 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import narrowbit
 from narrowbit._cli.bench import BenchCommand, bench
 from narrowbit._cli.doctor import doctor
 from narrowbit._cli.gate import gate
-from narrowbit._cli.generate import generate
-from narrowbit._cli.inspect import inspect
-from narrowbit._cli.quantize import quantize
+from narrowbit._cli.generate.command import generate
+from narrowbit._cli.inspect.command import inspect
+from narrowbit._cli.quantize.command import quantize
 from narrowbit._cli.tune import tune
 
 _BAD_INPUT = 2
@@ -27,10 +28,26 @@ _UsageError: Any = typer.BadParameter.__base__
 _log = logging.getLogger("narrowbit")
 
 app = typer.Typer(
-    help="Quantize models to 8 or 4 bits and run them fast.",
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"narrowbit {narrowbit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Quantize models to 8 or 4 bits and run them fast."""
+
+
 app.command()(quantize)
 app.command()(generate)
 app.command()(gate)

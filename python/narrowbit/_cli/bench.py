@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from narrowbit._cli.options import Device
+from narrowbit._cli.options import AsJson, Device
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +67,7 @@ def bench(
     family: Annotated[
         str | None,
         typer.Argument(
-            metavar="[FAMILY]", help=", ".join(_FAMILIES), show_default="all but flux and llama"
+            metavar="FAMILY", help=f"{', '.join(_FAMILIES)}.", show_default="all but flux and llama"
         ),
     ] = None,
     dtypes: Annotated[
@@ -106,7 +106,7 @@ def bench(
         ),
     ] = None,
     device: Device = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not Markdown.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time narrowbit's kernels beside PyTorch's."""
     if family is not None and family not in _FAMILIES:

@@ -5,12 +5,8 @@ from typing import Annotated
 
 import typer
 
-from narrowbit._cli import gate_options as common
 from narrowbit._cli import options as shared
-from narrowbit._cli.gate_options import PIPELINES, TEXT, VISUAL, flag, option
-from narrowbit._cli.terminal import progress_display
-
-_SCHEME = "Quantizing the reference"
+from narrowbit._cli.options import PIPELINES, TEXT, VISUAL, flag, option
 
 
 def gate(
@@ -18,7 +14,7 @@ def gate(
         str,
         typer.Argument(
             metavar="REFERENCE",
-            help="A language model or pipeline (a folder or a hub id), an image, a clip, "
+            help="A language model or pipeline (a folder or a hub id), a picture, a clip, "
             "a folder of those, or a suite of cases in a .toml file.",
         ),
     ],
@@ -26,36 +22,31 @@ def gate(
         str | None, typer.Argument(metavar="CANDIDATE", help="Another of the same kind.")
     ] = None,
     scheme: Annotated[
-        str | None, option("scheme", "S", "Make the candidate as `quantize` would.", _SCHEME)
+        str | None,
+        option(
+            "scheme",
+            "S",
+            f"In place of CANDIDATE: the reference, quantized to {shared.SCHEME_NAMES}.",
+        ),
     ] = None,
-    calibration: Annotated[
-        str | None, option("calibration", "FILE|self|none", "As for `quantize`.", _SCHEME)
-    ] = None,
-    skip: Annotated[
-        list[str] | None, option("skip", "NAME", "A module that stays float. Repeatable.", _SCHEME)
-    ] = None,
-    include: Annotated[
-        list[str] | None, option("include", "NAME", "One to quantize too. Repeatable.", _SCHEME)
-    ] = None,
-    attention: Annotated[
-        str | None, option("attention", "int8", "Use 8-bit attention too.", _SCHEME)
-    ] = None,
-    text: common.Text = None,
-    max_tokens: common.MaxTokens = None,
-    window: common.Window = None,
+    calibration: shared.Calibration = None,
+    skip: shared.Skip = None,
+    include: shared.Include = None,
+    attention: shared.Attention = None,
+    text: shared.Text = None,
+    max_tokens: shared.MaxTokens = None,
+    window: shared.Window = None,
     max_kl: Annotated[
         float | None, option("max_kl", "X", "The limit on mean KL, in nats.", TEXT, "0.05")
     ] = None,
-    max_ppl_ratio: common.MaxPplRatio = None,
-    prompts: common.Prompts = None,
-    prompt_file: common.PromptFile = None,
-    size: common.Size = None,
-    steps: common.Steps = None,
-    frames: common.Frames = None,
-    options: common.Options = None,
-    offload: Annotated[
-        bool, option("offload", None, "Keep one component on the GPU at a time.", PIPELINES)
-    ] = False,
+    max_ppl_ratio: shared.MaxPplRatio = None,
+    prompts: shared.Prompts = None,
+    prompt_file: shared.PromptFile = None,
+    size: shared.Size = None,
+    steps: shared.Steps = None,
+    frames: shared.Frames = None,
+    options: shared.PipelineOptions = None,
+    offload: shared.Offload = False,
     noise_floor: Annotated[
         bool,
         option("noise_floor", None, "Score the reference under other attention too.", PIPELINES),
@@ -64,46 +55,44 @@ def gate(
         float | None,
         option("max_lpips", "X", "The limit on mean LPIPS.", VISUAL, "0.15; 0.20 for video"),
     ] = None,
-    backbone: common.Backbone = None,
-    backbone_weights: common.BackboneWeights = None,
-    full_resolution: common.FullResolution = False,
+    backbone: shared.Backbone = None,
+    backbone_weights: shared.BackboneWeights = None,
+    full_resolution: shared.FullResolution = False,
     value_range: Annotated[
         tuple[float, float] | None,
         option("value_range", "LOW HIGH", "Black and white in a file of floats.", VISUAL),
     ] = None,
-    task: Annotated[
-        str | None, option("task", "text|image|video", "What the two must be.", None)
-    ] = None,
-    seeds: common.Seeds = None,
+    task: Annotated[str | None, option("task", "text|image|video", "What the two must be.")] = None,
+    seeds: shared.Seeds = None,
     dtype: Annotated[
-        str | None, option("dtype", "bf16|fp16|fp32", "The dtype to load models in.", None)
+        str | None, option("dtype", "bf16|fp16|fp32", "The dtype to load models in.")
     ] = None,
-    no_optimize: Annotated[
-        bool, option("optimize", None, "Run the candidate as it is, with nothing fused.", None)
-    ] = False,
+    no_optimize: shared.NoOptimize = False,
     device: shared.Device = None,
     select: Annotated[
         list[str] | None,
-        option("select", "PATTERN", "Run the suite's cases whose id has it. Repeatable.", None),
+        option("select", "PATTERN", "Run the suite's cases whose id has it. Repeatable."),
     ] = None,
-    reports: common.Reports = None,
-    as_json: common.AsJson = False,
+    reports: shared.Reports = None,
+    as_json: shared.AsJson = False,
 ) -> None:
     """Compare a quantized model, or its output, with the reference: PASS or FAIL."""
-    arguments = dict(locals(), options=options and dict(map(shared.pipeline_argument, options)))
+    arguments = dict(locals(), options=shared.pipeline_arguments(options))
     arguments["optimize"] = False if no_optimize else None
 
+    from narrowbit._cli.reports import check_report_paths, deliver, save_report
+    from narrowbit._cli.terminal import progress_display
     from narrowbit._quality.gate import describe_error, run_gate
     from narrowbit._quality.options import OPTIONS
 
     paths = reports or []
-    common.check_report_paths(paths, text, prompt_file, calibration)
+    check_report_paths(paths, text, prompt_file, calibration)
     given = {name: value for name, value in arguments.items() if name in OPTIONS}
-    save = functools.partial(common.save_report, paths=paths)
+    save = functools.partial(save_report, paths=paths)
     try:
         with progress_display() as progress:
             report = run_gate(reference, candidate, given, select or (), flag, progress, save)
-        common.deliver(report, paths, as_json=as_json)
+        deliver(report, paths, as_json=as_json)
     except Exception as error:  # a traceback would exit with 1, and so pass for a verdict
         raise ValueError(describe_error(error)) from error
     if causes := [f"case {one.id!r}: {one.error}" for one in report.cases if one.error is not None]:

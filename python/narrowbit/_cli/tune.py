@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from narrowbit._cli import gate_options as common
 from narrowbit._cli import options as shared
-from narrowbit._cli.gate_options import TEXT, VISUAL, flag, option
-from narrowbit._cli.terminal import note, progress_display
+from narrowbit._cli.options import TEXT, VISUAL, flag, option
 
 _NOT_OF_THE_SEARCH = ("model", "output", "force", "reports", "as_json")
 
@@ -16,15 +14,15 @@ def tune(
     model: shared.Model,
     output: shared.Output,
     max_kl: Annotated[
-        float | None, option("max_kl", "X", "A limit on mean KL, in nats.", TEXT)
+        float | None, option("max_kl", "X", "The limit on mean KL, in nats.", TEXT)
     ] = None,
-    max_ppl_ratio: common.MaxPplRatio = None,
+    max_ppl_ratio: shared.MaxPplRatio = None,
     max_lpips: Annotated[
-        float | None, option("max_lpips", "X", "A limit on mean LPIPS.", VISUAL)
+        float | None, option("max_lpips", "X", "The limit on mean LPIPS.", VISUAL)
     ] = None,
     max_size: Annotated[
         str | None,
-        option("max_size", "SIZE", "Find the best quality within this, such as 4.5GB.", None),
+        option("max_size", "SIZE", "Find the best quality within this, such as 4.5GB."),
     ] = None,
     goal: Annotated[
         str | None, option("goal", "size|speed", "What to make the best of.", None, "size")
@@ -43,41 +41,42 @@ def tune(
             "self; for a pipeline, four prompts",
         ),
     ] = None,
-    skip: Annotated[
-        list[str] | None, option("skip", "NAME", "A module that stays float. Repeatable.", None)
+    skip: shared.Skip = None,
+    tokens_per_call: Annotated[
+        int | None,
+        option("tokens_per_call", "N", "The size of call that --goal speed times.", TEXT, "1"),
     ] = None,
-    tokens: Annotated[
-        int | None, option("tokens", "N", "The tokens in a call, for --goal speed.", TEXT, "1")
-    ] = None,
-    text: common.Text = None,
-    max_tokens: common.MaxTokens = None,
-    window: common.Window = None,
-    prompts: common.Prompts = None,
-    prompt_file: common.PromptFile = None,
-    size: common.Size = None,
-    steps: common.Steps = None,
-    frames: common.Frames = None,
-    options: common.Options = None,
-    backbone: common.Backbone = None,
-    backbone_weights: common.BackboneWeights = None,
-    full_resolution: common.FullResolution = False,
-    seeds: common.Seeds = None,
+    text: shared.Text = None,
+    max_tokens: shared.MaxTokens = None,
+    window: shared.Window = None,
+    prompts: shared.Prompts = None,
+    prompt_file: shared.PromptFile = None,
+    size: shared.Size = None,
+    steps: shared.Steps = None,
+    frames: shared.Frames = None,
+    options: shared.PipelineOptions = None,
+    backbone: shared.Backbone = None,
+    backbone_weights: shared.BackboneWeights = None,
+    full_resolution: shared.FullResolution = False,
+    seeds: shared.Seeds = None,
     device: shared.Device = None,
     force: shared.Force = False,
-    reports: common.Reports = None,
-    as_json: common.AsJson = False,
+    reports: shared.Reports = None,
+    as_json: shared.AsJson = False,
 ) -> None:
     """Find the smallest or fastest model that meets a limit on quality, and save it."""
-    arguments = dict(locals(), options=options and dict(map(shared.pipeline_argument, options)))
+    arguments = dict(locals(), options=shared.pipeline_arguments(options))
     given = {name: one for name, one in arguments.items() if name not in _NOT_OF_THE_SEARCH}
 
+    from narrowbit._cli.reports import check_report_paths, deliver
+    from narrowbit._cli.terminal import note, progress_display
     from narrowbit._quality.gate import describe_error
     from narrowbit._tune import UnmetLimitError
     from narrowbit._tune.entry import run_tune
     from narrowbit._tune.work_folder import work_path
 
     paths = reports or []
-    common.check_report_paths(paths, text, prompt_file, calibration)
+    check_report_paths(paths, text, prompt_file, calibration)
     try:
         try:
             with progress_display(is_overall=True) as progress:
@@ -86,7 +85,7 @@ def tune(
         except UnmetLimitError as error:
             plan = error.plan
             note(f"No plan meets the limit. The closest is in {work_path(output)}, with its report")
-        common.deliver(plan.report, paths, as_json=as_json)
+        deliver(plan.report, paths, as_json=as_json)
     except KeyboardInterrupt:
         note(f"Interrupted. The same command resumes from {work_path(output)}")
         raise

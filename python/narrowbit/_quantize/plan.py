@@ -63,24 +63,6 @@ class Plan:
             _check_record(f"{self.origin}: calibration", self.calibration)
 
     @classmethod
-    def of(
-        cls,
-        schemes: Mapping[str, str],
-        attention: Mapping[str, str],
-        *,
-        sensitive: Collection[str] = (),
-        skip: Iterable[str] | None = None,
-        calibration: CalibrationRecord | None = None,
-    ) -> Self:
-        """Short rules for the scheme of every layer that a plan could take, and of every block.
-
-        `sensitive` names the layers that `*` does not take.
-        """
-        rules = tuple(Rule(*rule) for rule in short_rules(schemes, sensitive))
-        blocks = tuple(Rule(*rule) for rule in short_rules(attention, ()))
-        return cls(rules, blocks, tuple(skip or ()), calibration)
-
-    @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a plan's file, or the one in a checkpoint's folder."""
         file = plan_file.file_at(path)
@@ -115,6 +97,23 @@ class Plan:
             "skip": [*self.skip],
             "calibration": self.calibration and dataclasses.asdict(self.calibration),
         }
+
+
+def plan_for(
+    schemes: Mapping[str, str],
+    attention: Mapping[str, str],
+    *,
+    sensitive: Collection[str] = (),
+    skip: Iterable[str] | None = None,
+    calibration: CalibrationRecord | None = None,
+) -> Plan:
+    """Short rules for the scheme of every layer that a plan could take, and of every block.
+
+    `sensitive` names the layers that `*` does not take.
+    """
+    rules = tuple(Rule(*rule) for rule in short_rules(schemes, sensitive))
+    blocks = tuple(Rule(*rule) for rule in short_rules(attention, ()))
+    return Plan(rules, blocks, tuple(skip or ()), calibration)
 
 
 # What `quantize` takes as `scheme`.

@@ -45,7 +45,7 @@ def tune(
     max_size: int | str | None = None,
     goal: str = "size",
     schemes: str | Sequence[str] | None = None,
-    tokens: int | None = None,
+    tokens_per_call: int | None = None,
     calibration: _File | Iterable[Any] | None = None,
     skip: Sequence[str] | None = None,
     device: str | torch.device | None = None,

@@ -46,8 +46,9 @@ class LanguageSubject:
             raise ValueError(f"{contender.name} is quantized already; start from the float model")
         self.name, self.skip, self._request = contender.name, request.skip, request
         self._material = Material([contender], **request.gate)
-        if context_length(contender, request.tokens) < request.tokens:
-            raise ValueError(f"the model's context is too short to time {request.tokens} tokens")
+        tokens = request.tokens_per_call
+        if context_length(contender, tokens) < tokens:
+            raise ValueError(f"the model's context is too short to time {tokens} tokens")
         self._inputs: list[Any] = []  # for calibration; empty until the model has sampled them
         self._windows: list[Tensor] = []  # the search's: even ones probe, and odd ones measure
         self.calibration_source = "self"
@@ -85,7 +86,8 @@ class LanguageSubject:
         return [kl_probe(self.model, *pair) for pair in enumerate(self._windows[::2])]
 
     def run_workload(self) -> None:
-        ids = self._windows[0].repeat(self._request.tokens)[None, : self._request.tokens]
+        tokens = self._request.tokens_per_call
+        ids = self._windows[0].repeat(tokens)[None, :tokens]
         Batch((ids,), {}).run(self.model, needs_output=False)
 
     def candidate(self, plan: Plan, study: Study) -> Any:

@@ -38,7 +38,7 @@ _OWN_OPTIONS = {
     "schemes": gate_options.one_or_more(
         gate_options.one_of(name for name in LAYER_SCHEMES if name != FLOAT)
     ),
-    "tokens": gate_options.count_from(1),
+    "tokens_per_call": gate_options.count_from(1),
 }
 
 
@@ -49,7 +49,7 @@ class Request:
     max_bytes: int | None
     goal: Goal
     schemes: list[str] | None
-    tokens: int
+    tokens_per_call: int
     calibration: Any
     skip: list[str]
     device: str | None
@@ -77,7 +77,7 @@ class Request:
             own.get("max_size"),
             own.get("goal", "size"),
             own.get("schemes"),
-            own.get("tokens", 1),
+            own.get("tokens_per_call", 1),
             calibration,
             gate.pop("skip", []),
             gate.pop("device", None),
@@ -110,5 +110,7 @@ def _check_question(
     is_speed = own.get("goal") == "speed"
     if is_speed and "max_size" in own:
         raise ValueError(f"{spell('max_size')} asks for the best quality, and not for speed")
-    if "tokens" in own and not (is_speed and kind == "language models"):
-        raise ValueError(f"{spell('tokens')} is for language models with {spell('goal')} speed")
+    if "tokens_per_call" in own and not (is_speed and kind == "language models"):
+        raise ValueError(
+            f"{spell('tokens_per_call')} is for language models with {spell('goal')} speed"
+        )

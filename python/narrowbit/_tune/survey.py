@@ -17,6 +17,7 @@ from narrowbit._calibration.memo import Memo
 from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._quantize import CalibrationRecord, Plan, plan_candidates, takes
 from narrowbit._quantize.assignment import check_not_empty
+from narrowbit._quantize.plan import plan_for
 from narrowbit._tune.frontier import Picks
 from narrowbit._tune.parts import Part, attention_part, layer_part, sharing_groups
 from narrowbit._tune.request import Request
@@ -44,7 +45,7 @@ class Survey:
         chosen = {"layers": {}, "attention": dict.fromkeys(self.blocks, "float")}
         for part, choice in zip(self.parts, picks, strict=True):
             chosen[part.kind] |= dict.fromkeys(part.modules, choice.scheme)
-        return Plan.of(
+        return plan_for(
             chosen["layers"],
             chosen["attention"],
             sensitive=self.sensitive,
@@ -85,7 +86,7 @@ def survey(subject: Subject, request: Request, memo: Memo, progress: Progress) -
         def time_modules() -> object:
             return [*module_seconds(variants, timed, subject.run_workload, progress).items()]
 
-        found = remembered_json(memo, f"times {step} {request.tokens}", time_modules)
+        found = remembered_json(memo, f"times {step} {request.tokens_per_call}", time_modules)
         seconds = {(name, scheme): value for (name, scheme), value in found}
 
     parts = [

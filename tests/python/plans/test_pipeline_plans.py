@@ -10,6 +10,7 @@ import narrowbit
 from checkpoint.support import contents, saved
 from narrowbit import Plan
 from narrowbit._quantize import plan_candidates
+from narrowbit._quantize.plan import plan_for
 from plans.support import families, plan_of
 from tiny_pipelines import PROMPT, call_options, latents_of, tiny_pipeline
 
@@ -44,7 +45,7 @@ def test_refusals(plan, cause):
 
 
 @pytest.mark.parametrize("last", ["float", "int8", "fp8"])
-def test_of_tells_the_last_proj_out_from_those_of_the_blocks(last):
+def test_plan_for_tells_the_last_proj_out_from_those_of_the_blocks(last):
     model = tiny_pipeline("flux").transformer
     candidates = plan_candidates(model, None)
     schemes = {
@@ -52,7 +53,7 @@ def test_of_tells_the_last_proj_out_from_those_of_the_blocks(last):
     }
     assert schemes["proj_out"] == "float"
     schemes["proj_out"] = last
-    narrowbit.quantize(model, Plan.of(schemes, {}, sensitive=candidates.sensitive))
+    narrowbit.quantize(model, plan_for(schemes, {}, sensitive=candidates.sensitive))
     assert families(model) == {name: own for name, own in schemes.items() if own != "float"}
 
 

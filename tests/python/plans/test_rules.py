@@ -5,9 +5,9 @@ import pytest
 from torch import nn
 
 import narrowbit
-from narrowbit import Plan
 from narrowbit._nn import SCHEMES
 from narrowbit._quantize import Rule, plan_candidates, quantize_with_report, takes
+from narrowbit._quantize.plan import plan_for
 from plans.support import families, plan_of
 from tiny_models import tiny_model
 
@@ -69,15 +69,15 @@ def test_only_a_shadowed_rule_gets_a_warning():
     assert ["'down_proj'" in str(warning.message) for warning in caught] == [True]
 
 
-def test_of_names_only_the_exceptions():
+def test_plan_for_names_only_the_exceptions():
     schemes = {"a": "int4", "b": "float", "c[0]": "int8", "d": "int4", "e": "float", "f": "float"}
-    plan = Plan.of(schemes, {"x": "float", "y": "float", "z": "int8"}, sensitive={"e", "f"})
+    plan = plan_for(schemes, {"x": "float", "y": "float", "z": "int8"}, sensitive={"e", "f"})
     assert plan.rules == (Rule("b", "float"), Rule("c[[]0]", "int8"), Rule("*", "int4"))
     assert plan.attention == (Rule("z", "int8"),)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_of_reproduces_names_that_match_one_another(seed):
+def test_plan_for_reproduces_names_that_match_one_another(seed):
     def tree(depth):
         children = {name: nn.Linear(32, 8) for name in ("out", "o*", "[o]ut")}
         return nn.ModuleDict(children | ({"block": tree(depth - 1)} if depth else {}))
@@ -85,5 +85,5 @@ def test_of_reproduces_names_that_match_one_another(seed):
     model, choose = tree(2), random.Random(seed).choice
     names = plan_candidates(model, None).layers
     schemes = {name: choose(["float", "int8", "int4"]) for name in names}
-    narrowbit.quantize(model, Plan.of(schemes, {}))
+    narrowbit.quantize(model, plan_for(schemes, {}))
     assert families(model) == {name: own for name, own in schemes.items() if own != "float"}

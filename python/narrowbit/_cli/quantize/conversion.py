@@ -84,7 +84,7 @@ def convert(
     target = check_destination(output, force=force, source=source.name)
     if kind := source_kind(model_name):
         with quiet_diffusers(), progress_display() as progress:
-            from narrowbit._cli import diffusion_conversion as diffusion
+            from narrowbit._cli.quantize import diffusion
 
             calibration = calibration or "none"
             choices = skip, include, attention, format, force, device

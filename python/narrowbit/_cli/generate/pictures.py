@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from narrowbit._cli.generation import check_prompt
+from narrowbit._cli.generate.prompt import check_prompt
+from narrowbit._cli.options import flag
 from narrowbit._cli.terminal import note, progress_display
 from narrowbit._diffusion import quiet_diffusers
 from narrowbit._quality.optimizing import optimize_by_default
@@ -27,7 +28,7 @@ def draw(
     optimize: bool,
     device: str | None,
 ) -> None:
-    given = checked_options(flags, "--{}".format)
+    given = checked_options(flags, flag)
     width, height = given.get("size", (None, None))
     settings = RenderSettings(width, height, given.get("steps"), given.get("frames"), arguments)
     if prompt:  # an unconditional pipeline takes an empty one

@@ -1,4 +1,4 @@
-"""The work of `narrowbit generate`."""
+"""The work of `narrowbit generate` on a language model."""
 
 import resource
 import sys
@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 from narrowbit._calibration.text import context_length
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
+from narrowbit._cli.generate.prompt import check_prompt
 from narrowbit._cli.terminal import note
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._sizes import format_bytes
@@ -36,7 +37,7 @@ class _TimedStreamer(TextStreamer):
         super().put(value)
 
 
-def run(
+def write(
     model_name: str,
     prompt: str,
     max_new_tokens: int,
@@ -82,15 +83,6 @@ def _plain_decoding(own: GenerationConfig, temperature: float) -> GenerationConf
         names += _SAMPLING_SETTINGS
         settings["temperature"] = temperature
     return GenerationConfig(**settings, **{name: getattr(own, name) for name in names})
-
-
-def check_prompt(prompt: str) -> None:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise ValueError("PROMPT is not valid UTF-8; check the terminal's encoding") from None
-    if not prompt:
-        raise ValueError("PROMPT is empty")
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:

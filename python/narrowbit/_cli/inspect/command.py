@@ -1,18 +1,14 @@
 """The arguments of `narrowbit inspect`."""
 
-from typing import Annotated
-
-import typer
-
 from narrowbit._cli import options
 
 
 def inspect(
     model: options.Model,
     device: options.Device = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show a checkpoint's format, schemes, size and kernels, and what is wrong with it."""
-    from narrowbit._cli.inspection import run
+    from narrowbit._cli.inspect.checkpoint import inspect_checkpoint
 
-    run(model, device, as_json)
+    inspect_checkpoint(model, device, as_json)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from narrowbit._checkpoint.inspection import Findings
-from narrowbit._cli import findings as shown
+from narrowbit._cli.inspect import wording
 from narrowbit._diffusion.checkpoint.inspection import PipelineFindings, examine_pipeline
 from narrowbit._diffusion.report import Share
 
@@ -22,12 +22,12 @@ def inspect_pipeline(name: str, device: torch.device, as_json: bool) -> list[str
         return problems
     whole = _share(*parts.values())
     content = {
-        "version": shown.JSON_VERSION,
+        "version": wording.JSON_VERSION,
         "architecture": findings.architecture,
         "weights": whole.total_weights,
         "quantized_weights": whole.quantized_weights,
         "components": {
-            name: shown.to_dict(part, str(device))
+            name: wording.to_dict(part, str(device))
             | {"quantized_weights": _share(part).quantized_weights}
             for name, part in parts.items()
         },
@@ -49,6 +49,6 @@ def _lines(findings: PipelineFindings, problems: list[str], device: str) -> Iter
     for name, part in parts.items():
         if part.format != "float":
             yield f"\n[{name}]"
-            yield from (*shown.overview(part), *shown.paragraphs(part, device))
+            yield from (*wording.overview(part), *wording.paragraphs(part, device))
     warnings = [f"{name}: {each}" for name, part in parts.items() for each in part.warnings]
-    yield from shown.faults(Findings(problems=problems, warnings=warnings))
+    yield from wording.faults(Findings(problems=problems, warnings=warnings))

@@ -7,16 +7,16 @@ import torch
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.inspection import Findings, examine
-from narrowbit._cli.findings import faults, overview, paragraphs, to_dict
+from narrowbit._cli.inspect.wording import faults, overview, paragraphs, to_dict
 from narrowbit._diffusion import quiet_diffusers, source_kind
 
 
-def run(model_name: str, device_name: str | None, as_json: bool) -> None:
+def inspect_checkpoint(model_name: str, device_name: str | None, as_json: bool) -> None:
     device = models.choose_device(device_name)
     kind = source_kind(model_name)
     with models.quiet_transformers() if kind is None else quiet_diffusers():
         if kind == "pipeline":
-            from narrowbit._cli.pipeline_inspection import inspect_pipeline
+            from narrowbit._cli.inspect.pipeline import inspect_pipeline
 
             problems = inspect_pipeline(model_name, device, as_json)
         elif kind == "model":

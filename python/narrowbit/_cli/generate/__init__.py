@@ -1,0 +1,1 @@
+"""`narrowbit generate`. Only `command` is imported before it runs."""

@@ -1,0 +1,1 @@
+"""`narrowbit inspect`. Only `command` is imported before it runs."""

@@ -1,0 +1,1 @@
+"""`narrowbit quantize`. Only `command` is imported before it runs."""
