@@ -9,6 +9,7 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${tvm_ffi_dir}/include REQUIR
 
 Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
   arguments.cpp attention.cpp fused.cpp module.cpp operations.cpp runtime.cpp)
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_native PRIVATE narrowbit)
 set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)

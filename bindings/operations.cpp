@@ -5,6 +5,7 @@
 #include "method.hpp"
 #include "methods.hpp"
 #include "narrowbit/narrowbit.hpp"
+#include "ops/rounding.hpp"
 
 namespace narrowbit::bindings {
 namespace {
@@ -18,10 +19,10 @@ LinearLayer read_layer(Arguments& arguments) {
   layer.weight = {arguments.tensor("weight"), arguments.tensor("weight_scales")};
   layer.bias = arguments.optional_tensor("bias");
   const std::int64_t activations = arguments.integer("activations");
-  if (activations < 0 || activations > static_cast<int>(Activations::PerGroup)) {
+  if (activations < 0 || activations > static_cast<int>(ActivationScheme::PerGroup)) {
     arguments.fail("`activations` is unknown: " + std::to_string(activations));
   }
-  layer.activations = static_cast<Activations>(activations);
+  layer.activations = static_cast<ActivationScheme>(activations);
   layer.input_scale = arguments.optional_tensor("input_scale");
   return layer;
 }

@@ -35,7 +35,7 @@ std::vector<float> int8_linear(const std::vector<float>& input, const std::vecto
   const narrowbit::LinearLayer layer{
       .weight = {.codes = TensorView::contiguous(codes.data(), DType::Int8, {kOutputs, kInputs}),
                  .scales = TensorView::contiguous(scales.data(), DType::Float32, {kOutputs})},
-      .activations = narrowbit::Activations::PerToken,
+      .activations = narrowbit::ActivationScheme::PerToken,
   };
   narrowbit::quantize_rows(
       {}, TensorView::contiguous(weight.data(), DType::Float32, {kOutputs, kInputs}),

@@ -32,7 +32,7 @@ void scaled_matmul(const Context& context, const QuantizedMatrix& a, const Quant
                    const TensorView& out);
 
 // What a linear layer does to its input. Codes take the weight's format.
-enum class Activations : std::uint8_t {
+enum class ActivationScheme : std::uint8_t {
   Float,     // nothing: weight-only
   PerToken,  // quantize_rows
   Static,    // quantize_static with `input_scale`
@@ -41,7 +41,7 @@ enum class Activations : std::uint8_t {
 
 struct LinearLayer {
   QuantizedMatrix weight;
-  Activations activations = Activations::PerToken;
+  ActivationScheme activations = ActivationScheme::PerToken;
   std::optional<TensorView> input_scale{};
   std::optional<TensorView> bias{};
 };

@@ -11,7 +11,6 @@
 #include "narrowbit/matmul.hpp"
 #include "narrowbit/quantize.hpp"
 #include "narrowbit/quantized_matrix.hpp"
-#include "narrowbit/rounding.hpp"
 #include "narrowbit/runtime.hpp"
 #include "narrowbit/statistics.hpp"
 #include "narrowbit/tensor.hpp"

@@ -31,7 +31,7 @@ Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_mat
 struct Staging {
   static constexpr std::int64_t kAlignment = 128;  // a cache line, and enough for TMA
 
-  Activations activations = Activations::Float;
+  ActivationScheme activations = ActivationScheme::Float;
   std::int64_t row_bytes = 0;
   std::int64_t code_bytes = 0;
   std::int64_t scale_count = 0;
@@ -41,11 +41,11 @@ struct Staging {
     const bool lacks_fp8 = weight.dtype == DType::Float8E4M3 &&
                            weight.device.kind == DeviceKind::Cuda &&
                            !cuda::has_fp8_matmul(weight.device.index);
-    if (layer.activations == Activations::Float || lacks_fp8) return;
+    if (layer.activations == ActivationScheme::Float || lacks_fp8) return;
     activations = layer.activations;
     row_bytes = round_up(input.columns, kAlignment);
     code_bytes = input.rows * row_bytes;
-    scale_count = input.rows * (activations == Activations::PerGroup
+    scale_count = input.rows * (activations == ActivationScheme::PerGroup
                                     ? larger<std::int64_t>(ceil_div(input.columns, kBlockSize), 1)
                                     : 1);
   }
@@ -65,13 +65,13 @@ LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLay
                        const TensorView& out) {
   const Argument input = call("input", input_view).dtype(ops::kFloats);
   Matmul problem = describe(call, input, layer.weight, layer.bias, out);
-  if (layer.input_scale.has_value() != (layer.activations == Activations::Static)) {
+  if (layer.input_scale.has_value() != (layer.activations == ActivationScheme::Static)) {
     call.fail("`input_scale` is needed for static activations, and for no others");
   }
   if (layer.input_scale) call("input_scale", *layer.input_scale).dtype(DType::Float32).elements(1);
   const ops::SizedMatrix sized{problem.m, problem.k, problem.a};
   const Staging staging(sized, layer);
-  if (staging.activations != Activations::Float) {
+  if (staging.activations != ActivationScheme::Float) {
     problem.a = {nullptr, problem.weight.dtype, staging.row_bytes};
     // Column-major, so that a tile's scales for one run of K are adjacent.
     problem.a_scales = {nullptr, 1, staging.scale_count > problem.m ? problem.m : 0};
@@ -86,7 +86,7 @@ void quantize_input(LinearPlan& plan, const LinearLayer& layer, Device device,
   const Matrix scales{codes + plan.staging.code_bytes, DType::Float32, 1, plan.input.rows};
   plan.matmul.a.data = codes;
   plan.matmul.a_scales.data = static_cast<const float*>(scales.data);
-  if (plan.staging.activations == Activations::PerGroup && plan.input.columns > 0) {
+  if (plan.staging.activations == ActivationScheme::PerGroup && plan.input.columns > 0) {
     ops::run_groups(plan.input, plan.matmul.a, scales, {}, device, context);
     return;
   }
@@ -140,7 +140,7 @@ void linear(const Context& context, const TensorView& input, const LinearLayer& 
   Call call("linear");
   LinearPlan plan = plan_linear(call, input, layer, out);
   if (plan.matmul.m == 0 || plan.matmul.n == 0) return;
-  if (plan.staging.activations != Activations::Float) {
+  if (plan.staging.activations != ActivationScheme::Float) {
     ops::check_workspace(call, context, plan.staging.bytes());
     quantize_input(plan, layer, call.device(), context);
   }

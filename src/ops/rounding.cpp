@@ -1,4 +1,4 @@
-#include "narrowbit/rounding.hpp"
+#include "ops/rounding.hpp"
 
 #include <initializer_list>
 

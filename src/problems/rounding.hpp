@@ -1,4 +1,4 @@
-// The operations of narrowbit/rounding.hpp. There is at least one input and one output.
+// The operations of ops/rounding.hpp. There is at least one input and one output.
 #pragma once
 
 #include <cstdint>

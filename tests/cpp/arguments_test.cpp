@@ -98,7 +98,7 @@ TEST_F(BadArgument, LinearWorkspaceAndInputScale) {
   expect_refused({"workspace", std::to_string(workspace.size() + 1)},
                  [&] { linear(context, input_, layer, out_); });
   expect_refused({"input_scale"}, [&] {
-    linear(context, input_, {{weight_, one_}, Activations::Static}, out_);
+    linear(context, input_, {{weight_, one_}, ActivationScheme::Static}, out_);
   });
 }
 

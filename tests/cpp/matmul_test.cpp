@@ -196,7 +196,7 @@ TEST_P(Matmul, WeightOnlyMatchesWithChannelAndBlockScales) {
           random_scales(has_blocks ? Shape{(n + 127) / 128, (k + 127) / 128} : Shape{n, 1});
       const Tensor bias = random_floats(variant.out_dtype(), {n});
       const Tensor out = Tensor::output(variant.out_dtype(), {m, n}, variant.out_layout());
-      run_linear(input, {{weight, scales}, Activations::Float, {}, bias}, out);
+      run_linear(input, {{weight, scales}, ActivationScheme::Float, {}, bias}, out);
       EXPECT_TRUE(is_close(out, {values_of(input), values_of(weight, &scales), k}, bias));
     });
   }
@@ -211,7 +211,7 @@ TEST_P(Matmul, EveryFp8WeightCodeDecodesExactly) {
   for (const int64_t m : {1, 4, 40}) {
     const Tensor out = Tensor::output(DType::Float32, {m, 256});
     run_linear(Tensor::input(DType::Float32, {m, kDepth}, [](auto, auto) { return 1; }),
-               {{weight, one}, Activations::Float}, out);
+               {{weight, one}, ActivationScheme::Float}, out);
     EXPECT_TRUE(out.holds([](auto, auto code) { return decode(code, DType::Float8E4M3) + 0.0; }));
   }
 }
@@ -221,11 +221,11 @@ TEST_P(Matmul, NanInputSpoilsOnlyItsOwnRow) {
   const Tensor input_scale = Tensor::vector(DType::Float32, {0.01});
   for (const DType dtype : {DType::Int8, DType::Float8E4M3}) {
     const Tensor weight = random_codes(dtype, 30, 100, Layout::Dense, 2);
-    for (const Activations mode :
-         {Activations::Float, Activations::PerToken, Activations::Static}) {
+    for (const ActivationScheme mode :
+         {ActivationScheme::Float, ActivationScheme::PerToken, ActivationScheme::Static}) {
       for (const int64_t m : {3, 37}) {
         LinearLayer layer{{weight, scales}, mode};
-        if (mode == Activations::Static) layer.input_scale = input_scale;
+        if (mode == ActivationScheme::Static) layer.input_scale = input_scale;
         Tensor input = random_floats(DType::BFloat16, {m, 100});
         const Tensor clean = Tensor::output(DType::Float32, {m, 30});
         run_linear(input, layer, clean);
@@ -258,7 +258,8 @@ TEST_P(Matmul, LinearEqualsQuantizingAndThenMultiplying) {
       scaled_matmul({}, {codes, scales}, {weight, weight_scales}, {}, expected);
 
       const Tensor out = Tensor::output(DType::Float32, {m, kN});
-      const Activations mode = has_groups ? Activations::PerGroup : Activations::PerToken;
+      const ActivationScheme mode =
+          has_groups ? ActivationScheme::PerGroup : ActivationScheme::PerToken;
       run_linear(input, {{weight, weight_scales}, mode}, out);
       EXPECT_TRUE(out.holds([&](auto r, auto c) { return expected.at(r, c); }));
     }
@@ -266,15 +267,17 @@ TEST_P(Matmul, LinearEqualsQuantizingAndThenMultiplying) {
 }
 
 TEST_P(Matmul, KernelNameGivesInstructionSetFormatAndMethod) {
-  const auto name = [](int64_t m, DType dtype, Layout layout, Activations mode) {
+  const auto name = [](int64_t m, DType dtype, Layout layout, ActivationScheme mode) {
     return linear_kernel(random_floats(DType::Float32, {m, 8}),
                          {{random_codes(dtype, 4, 8, layout, 2), random_scales({4, 1})}, mode},
                          Tensor::output(DType::Float32, {m, 4}));
   };
   const std::string isa = to_string(GetParam());
-  EXPECT_EQ(name(1, DType::Int8, Layout::Dense, Activations::PerToken), isa + " int8 streamed");
-  EXPECT_EQ(name(1, DType::Int8, Layout::Transposed, Activations::PerToken), isa + " int8 tiled");
-  EXPECT_EQ(name(64, DType::Float8E4M3, Layout::Dense, Activations::Float),
+  EXPECT_EQ(name(1, DType::Int8, Layout::Dense, ActivationScheme::PerToken),
+            isa + " int8 streamed");
+  EXPECT_EQ(name(1, DType::Int8, Layout::Transposed, ActivationScheme::PerToken),
+            isa + " int8 tiled");
+  EXPECT_EQ(name(64, DType::Float8E4M3, Layout::Dense, ActivationScheme::Float),
             isa + " fp8 weight-only tiled");
 }
 

@@ -118,7 +118,7 @@ TEST_F(ManyThreads, FloatProductsDoNotDependOnTheThreadCount) {
     const auto product_on = [&](int threads) {
       use_threads(threads);
       Tensor out = Tensor::output(DType::Float32, {m, 500});
-      linear({}, input, {{weight, scales}, Activations::Float}, out);
+      linear({}, input, {{weight, scales}, ActivationScheme::Float}, out);
       return out;
     };
     const Tensor serial = product_on(1);

@@ -1,5 +1,5 @@
-// The inner loops of calibrated int4 rounding. They run on the CPU only, and give the same bits on
-// every instruction set.
+// The inner loops of calibrated int4 rounding, which only the bindings call. They run on the CPU,
+// and give the same bits on every instruction set.
 //
 // A weight is passed transposed, as [inputs, outputs]: outputs are independent, so they share a
 // vector. Every tensor is contiguous, and fp32 unless stated. Values must be finite.
