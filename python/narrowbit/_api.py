@@ -1,5 +1,6 @@
 """The calls on whole models, which hand each kind of model to the package that knows it."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -7,9 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from narrowbit import _diffusion
+from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
+from narrowbit._diffusion.components import models_of
 from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._optimize import optimize_with_report, unfused
 from narrowbit._quantize import Plan, log_report, quantize_with_report
+from narrowbit._quantize.plan_file import PLAN_FILE
+from narrowbit._quantize.remembered import quantized_count, remember_files
 
 Model = TypeVar("Model")
 
@@ -70,7 +75,7 @@ def save(
 
     `format` is "compressed-tensors", "bitsandbytes" or "quark". By default a loaded model keeps its
     checkpoint's, and any other takes the first of these that holds its schemes.
-    A model that was quantized by a plan gets that plan beside it, as narrowbit-plan.json.
+    A model that was quantized by a plan, or loaded with one, gets it as narrowbit-plan.json.
 
     The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
     but never another kind of folder, nor the one that the model was loaded from.
@@ -96,4 +101,24 @@ def load(source: str | os.PathLike[str], **from_pretrained_options: Any) -> Any:
         from narrowbit._diffusion.checkpoint import load
     else:
         from narrowbit._checkpoint import load
-    return load(source, **from_pretrained_options)
+    model = load(source, **from_pretrained_options)
+    _keep_plan(model, source, from_pretrained_options)
+    return model
+
+
+def _keep_plan(model: Any, source: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """So that `save` writes it again, with the calls that calibrated a pipeline."""
+    from narrowbit._checkpoint.configs import NarrowbitConfig
+    from narrowbit._checkpoint.files import Source
+
+    models = [*models_of(model).values()] if _diffusion.is_pipeline(model) else [model]
+    is_as_stored = not isinstance(options.get("quantization_config"), NarrowbitConfig)
+    if not (quantized_count(models) and is_as_stored):
+        return
+    files = {}
+    with contextlib.suppress(OSError):  # offline, the hub cannot say that there is none
+        for name in (PLAN_FILE, CALIBRATION_FILE):
+            if (file := Source(source, **options).find(name)) is None:
+                break
+            files[name] = file.read_bytes()
+    remember_files(model, files, models)

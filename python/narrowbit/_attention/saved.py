@@ -7,8 +7,11 @@ from torch import nn
 from narrowbit._attention import diffusion, models, single_modules
 from narrowbit._attention.models import CHOICES, IMPLEMENTATION, SAVED_FIELD
 from narrowbit._nn.diffusers_models import is_diffusers_model
+from narrowbit._parsing import check_version
 
 SavedChoice = str | dict[str, str] | None
+# Of the keys that narrowbit adds to config.json. Files without it are of version 1.
+_VERSION_FIELD, _VERSION = "narrowbit_format_version", 1
 
 
 def saved_choice(model: nn.Module) -> SavedChoice:
@@ -22,6 +25,16 @@ def saved_choice(model: nn.Module) -> SavedChoice:
         names = [name for name, module in modules.items() if single_modules.is_switched(module)]
         is_whole = all(map(single_modules.is_switched, models.pretrained_parts(model)))
     return "int8" if is_whole else dict.fromkeys(names, "int8") or None
+
+
+def saved_fields(choice: SavedChoice) -> dict[str, Any]:
+    return {} if choice is None else {SAVED_FIELD: choice, _VERSION_FIELD: _VERSION}
+
+
+def take_choice(fields: dict[str, Any]) -> Any:
+    """Removes what `saved_fields` added to a config's fields, and returns the choice, unchecked."""
+    check_version(_VERSION_FIELD, fields.pop(_VERSION_FIELD, 1), _VERSION)
+    return fields.pop(SAVED_FIELD, None)
 
 
 def check_saved(choice: object) -> None:
@@ -44,9 +57,8 @@ def apply_saved(model: nn.Module, choice: SavedChoice) -> None:
 
 def record_choice(model: Any) -> None:
     """Makes a transformers model's config say which modules now use our attention."""
-    vars(model.config).pop(SAVED_FIELD, None)
-    if (choice := saved_choice(model)) is not None:
-        setattr(model.config, SAVED_FIELD, choice)
+    take_choice(vars(model.config))
+    vars(model.config).update(saved_fields(saved_choice(model)))
 
 
 def restore_choice(config: Any) -> None:
@@ -54,11 +66,11 @@ def restore_choice(config: Any) -> None:
 
     One for single modules needs the model, so it stays in the config for `apply_saved`.
     """
-    choice = vars(config).pop(SAVED_FIELD, None)
+    choice = take_choice(vars(config))
     if choice is None or config._attn_implementation is not None:
         return
     check_saved(choice)
     if isinstance(choice, dict):
-        setattr(config, SAVED_FIELD, choice)
+        vars(config).update(saved_fields(choice))
     else:
         config._attn_implementation = IMPLEMENTATION

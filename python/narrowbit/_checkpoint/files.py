@@ -14,6 +14,8 @@ from transformers.utils.hub import cached_file
 
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.problems import about
+from narrowbit._parsing import parse_json
+from narrowbit._text_file import LFS_POINTER, read_model_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -159,15 +161,10 @@ class Source:
 
 
 def read_json_object(file: Path) -> dict[str, Any]:
-    data = file.read_bytes()
-    # transformers reads these files again after us, and only as plain UTF-8.
-    if (encoding := json.detect_encoding(data)) != "utf-8":
-        found = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding}"
-        raise CheckpointError(f"{file} {found}; save it as UTF-8 without a byte-order mark")
     try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{file} is not valid JSON: {error}") from None
+        content = parse_json(str(file), read_model_text(file), is_foreign=True)
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{file} must hold a JSON object, not a {type(content).__name__}")
     return content
@@ -209,7 +206,7 @@ def _read_header(file: Path) -> Iterator[StoredTensor]:
 
 def _diagnose(file: Path) -> str:
     with file.open("rb") as opened:
-        if opened.read(32).startswith(b"version https://git-lfs"):
+        if opened.read(32).startswith(LFS_POINTER):
             return "is a Git LFS pointer; run `git lfs pull`"
     return "is truncated or damaged"
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from narrowbit._parsing import parse_json
+from narrowbit._text_file import read_verbatim
 
 # What belongs to a checkpoint and goes when it is replaced. A stale tokenizer would be as harmful
 # as a stale shard. Anything else in the folder is the user's, and is kept.
@@ -120,7 +122,7 @@ def _is_model(folder: Path) -> bool:
 def _components(folder: Path) -> set[Path]:
     """A pipeline has a folder for each, which is a checkpoint in its turn."""
     try:
-        names = json.loads((folder / "model_index.json").read_bytes())
+        names = parse_json("", read_verbatim(folder / "model_index.json"), is_foreign=True)
         return {path for path in folder.iterdir() if path.name in names and path.is_dir()}
     except (OSError, ValueError, TypeError):
         return set()

@@ -2,15 +2,18 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedModel
 
-from narrowbit._checkpoint.files import Source
+from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.loading import load, load_empty
+from narrowbit._checkpoint.preprocessing import check_edited_files
 from narrowbit._library import native
 
 _VOCABULARY_FILES = (
@@ -86,9 +89,13 @@ def load_tokenizer(source: Source) -> Any | None:
     """The model's tokenizer, or None if it comes without one."""
     if not any(map(source.find, _VOCABULARY_FILES)):
         return None  # transformers would make up one with an empty vocabulary
+    if os.path.isdir(source.name):
+        check_edited_files(Path(source.name))
     try:
         return transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
+    except Exception as error:  # the tokenizers library raises plain Exception, naming no file
+        for file in filter(None, map(source.find, ("tokenizer.json", "vocab.json"))):
+            read_json_object(file)
         raise ValueError(f"the tokenizer of {source.name} does not load: {error}") from error
 
 

@@ -1,26 +1,54 @@
-"""The file that calibrates a pipeline, in `narrowbit quantize` and `narrowbit gate`."""
+"""The files that hold a pipeline's prompts, or the calls that calibrate it."""
 
 import json
+import os
+from collections.abc import Iterable
 from typing import Any
+
+from narrowbit._parsing import check_version, parse_json
 
 # The calls that `tune` calibrated on, beside the plan that names them.
 CALIBRATION_FILE = "narrowbit-calibration.jsonl"
+VERSION = 1
 Call = str | dict[str, Any]  # a prompt, or the pipeline's keywords
+
+# Their quotes, brackets and headings would become part of the prompts.
+_STRUCTURED = (".csv", ".json", ".jsonl", ".toml", ".tsv", ".yaml", ".yml")
+
+
+def prompt_lines(name: str, text: str) -> list[str]:
+    if (suffix := os.path.splitext(name)[1].lower()) in _STRUCTURED:
+        raise ValueError(
+            f"{name} is a {suffix} file, but must be plain text (.txt) with a prompt on each line"
+        )
+    return [line for line in map(str.strip, text.split("\n")) if line]
 
 
 def calls_in(name: str, text: str) -> list[Call]:
     """A prompt on each line or, if the file's `name` ends in .jsonl, an object of keywords."""
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
     if not name.lower().endswith(".jsonl"):
-        return [line for _, line in lines if line]
-    return [_json_object(f"{name}, line {number},", line) for number, line in lines if line]
+        return [*prompt_lines(name, text)]
+    calls: list[Call] = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        where = f"{name}, line {number}"
+        call = parse_json(where, line) if line else None
+        if isinstance(call, dict) and "version" in call:  # on any line, as files get joined
+            check_version(f"{where}: version", call["version"], VERSION)
+            if len(call) > 1:
+                raise ValueError(f"{where}: version needs a line of its own")
+        elif isinstance(call, dict) and call:
+            calls.append(call)
+        elif line:
+            raise ValueError(f"{where} must be a JSON object of the pipeline's keywords")
+    if not calls:
+        raise ValueError(f"{name} holds no call")
+    return calls
 
 
-def _json_object(where: str, line: str) -> dict[str, Any]:
+def as_jsonl(calls: Iterable[Call]) -> str | None:
+    """The text that `calls_in` reads. None if a call holds more than JSON can, such as a tensor."""
+    objects = [{"prompt": call} if isinstance(call, str) else call for call in calls]
     try:
-        call = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(call, dict):
-        raise ValueError(f"{where} must be a JSON object of the pipeline's keywords")
-    return call
+        return "".join(f"{json.dumps(one)}\n" for one in [{"version": VERSION}, *objects])
+    except TypeError:
+        return None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from narrowbit._calibration import Progress, Study
-from narrowbit._diffusion.calibration_file import calls_in
+from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl, calls_in
 from narrowbit._diffusion.components import Choice, choose, models_of
 from narrowbit._diffusion.report import PipelineReport, Share
 from narrowbit._nn import QuantizedLinear, Scheme
@@ -70,7 +70,8 @@ def quantize_pipeline(
     scheme = scheme_or_plan(scheme, skip=skip, include=include, attention=attention)
     models = models_of(pipeline)
     parts, choice = chosen_parts(pipeline, scheme, skip, include)
-    calls = None if study else _calibration_calls(pipeline, scheme, calibration, choice)
+    data = None if study else _calibration_data(scheme, calibration)
+    calls = None if data is None else checked_calls(pipeline, data, choice)
     # The plan is to name the file, and not only the calls that were read from it.
     if isinstance(scheme, Plan) and (calibration is None or isinstance(calibration, os.PathLike)):
         scheme, calls = replace(with_source(scheme, calibration), inputs=calls), None
@@ -86,19 +87,22 @@ def quantize_pipeline(
         study=study,
     )
     if report.plan and was_float:
-        remember_plan(pipeline, report.plan, models.values())
+        remember_plan(pipeline, report.plan, models.values(), _named_files(report.plan, data))
     return report
 
 
-def _calibration_calls(
-    pipeline: Any, scheme: Scheme | Plan, given: Calibration, choice: Choice
-) -> list[dict[str, Any]] | None:
+def _calibration_data(scheme: Scheme | Plan, given: Calibration) -> Any:
     data = data_for(scheme, given)
     if data is None and (static := static_scheme(scheme)):
         raise ValueError(f"quantize: `calibration` is None, but scheme {static.name} needs prompts")
-    if isinstance(data, os.PathLike):
-        data = calls_in(os.fspath(data), file_text(data))
-    return None if data is None else checked_calls(pipeline, data, choice)
+    return calls_in(os.fspath(data), file_text(data)) if isinstance(data, os.PathLike) else data
+
+
+def _named_files(plan: Plan, data: Any) -> dict[str, bytes]:
+    """A plan from `tune` looks for its calls in its own folder."""
+    is_named = plan.calibration and plan.calibration.source == CALIBRATION_FILE
+    text = as_jsonl(data) if is_named and isinstance(data, list) else None
+    return {CALIBRATION_FILE: text.encode()} if text else {}
 
 
 def chosen_parts(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from narrowbit._calibration import Progress
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.models import quiet_transformers
 from narrowbit._diffusion import is_pipeline, source_kind
+from narrowbit._diffusion.calibration_file import prompt_lines
 from narrowbit._diffusion.quiet import quiet_diffusers
 from narrowbit._quality import visual
 from narrowbit._quality.language.gate import gate_language
@@ -70,4 +70,4 @@ def kind_of(role: str, source: Any) -> Kind:
 
 
 def prompts_in(path: str | os.PathLike[str]) -> list[str]:
-    return [line.strip() for line in read_text(Path(path).expanduser()).split("\n") if line.strip()]
+    return prompt_lines(os.fspath(path), read_text(path))

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +9,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from narrowbit._parsing import check_version, parse_toml
 from narrowbit._quality import options as gate_options
-from narrowbit._text_file import read_verbatim
+from narrowbit._text_file import MAX_SETTINGS_BYTES, read_verbatim
 
 VERSION = 1
+_UNSTATED_VERSION = 1
 _NAMES = ("id", "model", "candidate")
 _LIMITS = ("limit", "max_kl", "max_lpips")
 # To give one of a group replaces all of it.
@@ -41,11 +42,7 @@ def spell(key: str) -> str:
 
 def read_suite(path: Path, select: Sequence[str], overrides: Mapping[str, Any]) -> list[SuiteCase]:
     """The cases that `select` picks, or all. `overrides` are checked options, and win."""
-    text = read_verbatim(path)
-    try:
-        content = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    content = parse_toml(str(path), read_verbatim(path, MAX_SETTINGS_BYTES))
     with _within(str(path)):
         tables = _tables(content, path.absolute().parent)
         return [_case(_merged(tables[name], overrides)) for name in _selected(list(tables), select)]
@@ -72,9 +69,7 @@ def _selected(ids: list[str], patterns: Sequence[str]) -> list[str]:
 
 def _tables(content: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:
     """Each case's keys with the defaults, by its id."""
-    version = content.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
-        raise ValueError(f"`version` is {version!r}, but this narrowbit needs the number {VERSION}")
+    check_version("`version`", content.get("version", _UNSTATED_VERSION), VERSION)
     _check_keys(content, ("version", "defaults", "case"))
     defaults, cases = content.get("defaults", {}), content.get("case")
     if not isinstance(defaults, dict):

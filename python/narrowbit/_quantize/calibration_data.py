@@ -69,12 +69,11 @@ def source_name(data: Calibration) -> str:
 
 
 def file_text(file: str | os.PathLike[str]) -> str:
-    path = os.path.expanduser(file)
-    if not os.path.exists(path):
+    if not os.path.exists(os.path.expanduser(file)):
         raise FileNotFoundError(
             f"calibration file {os.fspath(file)!r} does not exist; give a text file, self or none"
         )
-    return read_text(Path(path))
+    return read_text(file)
 
 
 def with_source(plan: Plan, given: Calibration) -> Plan:

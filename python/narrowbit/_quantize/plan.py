@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from narrowbit._nn import SCHEMES, Scheme, get_scheme
+from narrowbit._parsing import check_version, shown
 from narrowbit._quantize import plan_file
 from narrowbit._quantize.patterns import FLOAT, short_rules
-from narrowbit._quantize.plan_file import checked_list, checked_object, shown
+from narrowbit._quantize.plan_file import checked_list, checked_object
 
 VERSION = 1
 _UNMIXABLE = ("nf4", "fp4")
@@ -74,12 +75,8 @@ class Plan:
 
     @classmethod
     def from_dict(cls, content: object, *, origin: str = _UNNAMED) -> Self:
-        # First, as another version may have other keys.
-        version = content.get("version", VERSION) if isinstance(content, Mapping) else VERSION
-        if type(version) is not int or version != VERSION:
-            raise ValueError(
-                f"{origin}: version is {shown(version)}, but this narrowbit reads only {VERSION}"
-            )
+        if isinstance(content, Mapping) and "version" in content:
+            check_version(f"{origin}: version", content["version"], VERSION)
         optional = ("attention", "skip", "calibration")
         fields = checked_object(origin, content, ("version", "rules"), optional)
         if (record := fields.get("calibration")) is not None:

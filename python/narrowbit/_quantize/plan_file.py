@@ -3,65 +3,44 @@
 import difflib
 import json
 import os
-import reprlib
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from narrowbit._text_file import read_verbatim
+from narrowbit._parsing import parse_json, shown
+from narrowbit._text_file import MAX_SETTINGS_BYTES, read_verbatim
 
 PLAN_FILE = "narrowbit-plan.json"
-# Some 50,000 rules, which is more than any model has layers.
-_MAX_BYTES = 4 * 2**20
-
-_abridger = reprlib.Repr()
-_abridger.maxstring = 200
-shown = _abridger.repr
 
 
 def file_at(path: str | os.PathLike[str]) -> Path:
     """A folder stands for the plan in it."""
     if not os.fspath(path):
         raise ValueError("the plan file's name is empty")
-    found = Path(path).expanduser()
+    found = Path(os.path.expanduser(path))
     return found / PLAN_FILE if found.is_dir() else found
 
 
 def read_json(file: Path) -> object:
     if not file.exists():
         raise FileNotFoundError(f"plan file {str(file)!r} does not exist")
-    if file.stat().st_size > _MAX_BYTES:
-        raise ValueError(f"{file} is larger than {_MAX_BYTES >> 20} MiB, so it is not a plan")
-    text = read_verbatim(file)
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except RecursionError:
-        raise ValueError(f"{file} is nested too deeply to be a plan") from None
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    return parse_json(str(file), read_verbatim(file, MAX_SETTINGS_BYTES))
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in content:
-            raise ValueError(
-                f"key {shown(key)} comes twice, as {shown(content[key])} and {shown(value)}"
-            )
-        content[key] = value
-    return content
+def as_text(content: Mapping[str, Any]) -> str:
+    fields = ",\n".join(f'  "{key}": {_spelled(value)}' for key, value in content.items())
+    return f"{{\n{fields}\n}}\n"
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
     """The file appears complete or not at all."""
-    fields = ",\n".join(f'  "{key}": {_spelled(value)}' for key, value in content.items())
     target = file.resolve()
     scratch = target.with_name(f".plan-{uuid.uuid4().hex}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            scratch.write_text(f"{{\n{fields}\n}}\n", encoding="utf-8")
+            scratch.write_text(as_text(content), encoding="utf-8")
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """A model or a pipeline remembers the plan that made it, so that `save` can write it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._quantize.plan import Plan
-from narrowbit._quantize.plan_file import PLAN_FILE
+from narrowbit._quantize.plan_file import PLAN_FILE, as_text
 
 _ATTRIBUTE = "_narrowbit_plan"
 
@@ -18,12 +18,24 @@ def quantized_count(models: Iterable[nn.Module]) -> int:
     return sum(isinstance(module, QuantizedLinear | QuantizedExperts) for module in modules)
 
 
-def remember_plan(holder: object, plan: Plan, models: Iterable[nn.Module]) -> None:
-    vars(getattr(holder, "_orig_mod", holder))[_ATTRIBUTE] = plan, quantized_count(models)
+def remember_plan(
+    holder: object,
+    plan: Plan,
+    models: Iterable[nn.Module],
+    beside: Mapping[str, bytes] | None = None,
+) -> None:
+    """`beside` holds the files that the plan names, by their names."""
+    remember_files(holder, {PLAN_FILE: as_text(plan.to_dict()).encode(), **(beside or {})}, models)
+
+
+def remember_files(holder: object, files: Mapping[str, bytes], models: Iterable[nn.Module]) -> None:
+    """As bytes, so that a plan which this release cannot read is neither an error nor lost."""
+    vars(getattr(holder, "_orig_mod", holder))[_ATTRIBUTE] = files, quantized_count(models)
 
 
 def write_plan(holder: object, models: Iterable[nn.Module], folder: Path) -> None:
     """Writes nothing if more has been quantized since, as the plan would not give this model."""
-    plan, count = vars(holder).get(_ATTRIBUTE, (None, 0))
-    if plan is not None and count == quantized_count(models):
-        plan.save(folder / PLAN_FILE)
+    files, count = vars(holder).get(_ATTRIBUTE, ({}, 0))
+    if files and count == quantized_count(models):
+        for name, content in files.items():
+            (folder / name).write_bytes(content)

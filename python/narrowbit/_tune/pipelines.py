@@ -1,7 +1,6 @@
 """A diffusion pipeline as the subject of a search."""
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +17,7 @@ from narrowbit._calibration.even_sample import EvenSample
 from narrowbit._calibration.memo import Memo
 from narrowbit._checkpoint.models import choose_device
 from narrowbit._diffusion import is_pipeline, quantize_pipeline
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
+from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import SCHEMES
@@ -59,11 +58,8 @@ class PipelineSubject:
         self.skip = self._choice.skip
         self._prompts = Prompts.chosen(self.whole, request)
         self.study_inputs()  # which checks them
-        try:
-            self._lines = [json.dumps(call) for call in self._prompts.calibration]
-        except TypeError:  # tensors among the options
-            self._lines = []
-        self.calibration_source = CALIBRATION_FILE if self._lines else "inputs"
+        self._jsonl = as_jsonl(self._prompts.calibration)
+        self.calibration_source = CALIBRATION_FILE if self._jsonl else "inputs"
 
     def identity(self) -> object:
         search = self._prompts.search
@@ -101,8 +97,8 @@ class PipelineSubject:
         return self._compare(candidate, self._prompts.gate, progress)
 
     def add_calibration(self, folder: Path) -> None:
-        if self._lines:
-            (folder / CALIBRATION_FILE).write_text("".join(f"{line}\n" for line in self._lines))
+        if self._jsonl:
+            (folder / CALIBRATION_FILE).write_text(self._jsonl, encoding="utf-8")
 
     def save(
         self, candidate: Any, folder: Path, add_files: Callable[[Path], None], *, force: bool

@@ -161,10 +161,10 @@ def test_index_that_points_elsewhere(shard, name):
     [
         (lambda text: text[:50].encode(), " is not valid JSON"),
         (lambda text: b"", " is not valid JSON"),
-        (lambda text: b"[" * 100_000, " is not valid JSON"),
+        (lambda text: b"[" * 100_000, " is nested too deeply"),
         (lambda text: b"[]", " must hold a JSON object"),
         (lambda text: text.encode("utf-8-sig"), " starts with a byte-order mark"),
-        (lambda text: text.encode("utf-16"), " is utf-16"),
+        (lambda text: text.encode("utf-16"), " is UTF-16"),
         (lambda text: text.replace('"llama"', '"unheard-of"').encode(), ": .*unheard-of"),
         (lambda text: text.replace('size": 64', 'size": "64"').encode(), ": .*hidden_size"),
     ],

@@ -125,7 +125,7 @@ def test_calibration_on_a_file_of_calls(run, folders, device, tmp_path):
     [
         ("flux", "--scheme fp8-static", "needs --calibration FILE"),
         ("flux", "--scheme fp8 --calibration self", "needs --calibration FILE"),
-        ("flux", "--scheme fp8 --calibration broken.jsonl", "line 2, is not valid JSON"),
+        ("flux", "--scheme fp8 --calibration broken.jsonl", "line 2 is not valid JSON"),
         ("flux", "--scheme fp8 --include text_encoder_3", "`include` has 'text_encoder_3'"),
         ("flux/transformer", "--scheme int8-static", "without its pipeline"),
         ("flux/text_encoder", "--scheme fp8 --include vae", "--include is for diffusion models"),

@@ -69,3 +69,16 @@ def test_a_pipeline_is_saved_with_its_plan_and_replayed(tmp_path):
     assert torch.equal(latents_of(narrowbit.load(first), "flux"), latents_of(pipeline, "flux"))
     again = saved(narrowbit.quantize(tiny_pipeline("flux"), first), tmp_path / "again")
     assert contents(again) == contents(first)
+
+
+def test_the_calls_beside_a_plan_go_with_it(tmp_path):
+    calls = [{"version": 1}, {"prompt": PROMPT, **call_options("flux")}]
+    text = "".join(f"{json.dumps(call)}\n" for call in calls)
+    (tmp_path / "narrowbit-calibration.jsonl").write_text(text)
+    plan = plan_of({"*": "int8"}, calibration={"source": "narrowbit-calibration.jsonl"})
+    Plan.from_dict(plan).save(tmp_path)
+    first = saved(narrowbit.quantize(tiny_pipeline("flux"), tmp_path), tmp_path / "first")
+    again = saved(narrowbit.load(first), tmp_path / "again")
+    assert Plan.load(again) == Plan.load(first)
+    for folder in (first, again):
+        assert (folder / "narrowbit-calibration.jsonl").read_text() == text

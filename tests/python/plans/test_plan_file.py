@@ -25,13 +25,6 @@ def test_round_trip_with_a_rule_on_each_line(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_as_windows_saves_it(encoding, tmp_path):
-    text = json.dumps(PLAN.to_dict(), indent=2, ensure_ascii=False).replace("\n", "\r\n")
-    (tmp_path / "narrowbit-plan.json").write_bytes(text.encode(encoding))
-    assert Plan.load(tmp_path) == PLAN
-
-
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     file = tmp_path / "plan.json"
     PLAN.save(file)
@@ -49,8 +42,6 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 REFUSALS = [
     ('{"version": 1,\n"rules": [,]}', "not valid JSON: Expecting value: line 2"),
     ('{"version": 1, "rules": [], "rules": []}', "'rules' comes twice"),
-    ("[" * 10**5, "nested too deeply"),
-    (" " * 2**23, "larger than 4 MiB"),
     ("\n", "holds no text"),
     ([], "needs to be an object with version and rules"),
     ({"rules": []}, "lacks 'version'"),

@@ -83,6 +83,18 @@ def test_attention_by_block_is_saved(tmp_path):
     assert "layers.0" not in str(config["narrowbit_attention"])
 
 
+@pytest.mark.parametrize("edit", [b"", b"of a later release"])
+def test_a_loaded_model_is_saved_with_its_plan(edit, tmp_path):
+    model = narrowbit.quantize(tiny_model(), plan_of({"mlp": "int8"}), calibration=[token_ids()])
+    first = saved(model, tmp_path / "first")
+    with (first / "narrowbit-plan.json").open("ab") as file:
+        file.write(edit)
+    loaded = narrowbit.load(first)
+    assert contents(saved(loaded, tmp_path / "again")) == contents(first)
+    more = saved(narrowbit.quantize(loaded, "fp8"), tmp_path / "more")
+    assert "narrowbit-plan.json" not in contents(more)
+
+
 def test_a_plan_that_no_longer_gives_the_model_is_not_saved(tmp_path):
     model = narrowbit.optimize(narrowbit.quantize(tiny_model(), plan_of({"mlp": "int8"})))
     folder = saved(model, tmp_path / "out")

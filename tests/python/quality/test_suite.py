@@ -74,13 +74,6 @@ def test_selection(read):
         read(suite, ["nf4", "flax"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(read, encoding):
-    suite = CASE + 'prompts = """café \nau lait"""\n'
-    [case] = read(suite.replace("\n", "\r\n").encode(encoding))
-    assert case.options["prompts"] == ["café \nau lait"]
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

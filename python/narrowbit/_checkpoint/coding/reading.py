@@ -35,7 +35,8 @@ class Reading:
 
 
 def require(key: str, value: object, supported: tuple[object, ...]) -> None:
-    if value not in supported:
+    # To Python, true is 1.
+    if not any(value == own and (type(value) is bool) == (type(own) is bool) for own in supported):
         choices = ", ".join(map(str, supported))
         raise CheckpointError(f"{key} {value!r} is not supported; narrowbit reads {choices}")
 

@@ -18,6 +18,7 @@ from narrowbit._checkpoint.coding.specs import Element, Span
 from narrowbit._checkpoint.compressed_tensors import spelling, tensors
 from narrowbit._checkpoint.description import CheckpointError, Layer
 from narrowbit._nn.schemes import E2M1_SCHEMES
+from narrowbit._parsing import check_version
 
 _GROUP_KEYS = ("targets", "format", "weights", "input_activations", "output_activations")
 _ELEMENT_KEYS = ("num_bits", "type", "symmetric")
@@ -128,7 +129,7 @@ def _read_group(
     _refuse_other_keys("", entry, _GROUP_KEYS)
     arguments = dict(read_object("weights", entry.get("weights")))
     if (mark := arguments.pop(spelling.CONV1D_KEY, None)) is not None:
-        require(f"weights.{spelling.CONV1D_KEY}", mark, (spelling.CONV1D_MARK,))
+        _check_conv1d_mark(mark)
     weights = _read_weights(arguments, str(stored_as))
     inputs = None
     if entry.get("input_activations") is not None:
@@ -138,6 +139,15 @@ def _read_group(
     # An `actorder` of "weight" or "static" leaves no trace in the tensors.
     reordered = str(arguments.get("actorder")).lower() in ("group", "dynamic", "true")
     return _Group(weights, inputs, stored_as == spelling.PACKED_FORMAT, reordered, mark is not None)
+
+
+def _check_conv1d_mark(mark: object) -> None:
+    key, newest = f"weights.{spelling.CONV1D_KEY}", spelling.CONV1D_MARK["version"]
+    try:
+        check_version(f"{key}.version", read_object(key, mark).get("version"), newest)
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
+    require(key, mark, (spelling.CONV1D_MARK,))
 
 
 def _read_weights(arguments: dict[str, Any], stored_as: str) -> Weights:

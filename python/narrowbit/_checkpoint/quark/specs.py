@@ -1,5 +1,6 @@
 """Reads one layer's entry of the config."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ _ELEMENTS: dict[str, Element] = {
     "uint4": "int4",
 }
 _OLD_KEYS = {"dynamic": "is_dynamic", "axis": "ch_axis"}
+_SWITCHES = ("is_dynamic", "symmetric", "is_scale_quant")
 _FLOAT_SCALES = (None, "float", "float32", "float16", "bfloat16")
 
 Spec = dict[str, Any]
@@ -51,7 +53,11 @@ def read_entry(entry: object, unapplied: list[Unapplied]) -> Spelling | None:
 def _stages(role: str, given: object) -> list[Spec]:
     listed = given if isinstance(given, list) else [] if given is None else [given]
     specs = [read_object(role, spec) for spec in listed]
-    return [{new: spec.get(old) for old, new in _OLD_KEYS.items()} | spec for spec in specs]
+    specs = [{new: spec.get(old) for old, new in _OLD_KEYS.items()} | spec for spec in specs]
+    for spec, key in itertools.product(specs, _SWITCHES):
+        if spec.get(key) is not None:  # "false" would count as true
+            require(f"{role}.{key}", spec[key], (True, False))
+    return specs
 
 
 def _read_weights(stages: list[Spec]) -> Spelling:

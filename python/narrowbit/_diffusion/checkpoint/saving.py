@@ -10,8 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from narrowbit import _checkpoint
-from narrowbit._attention.models import SAVED_FIELD
-from narrowbit._attention.saved import saved_choice
+from narrowbit._attention.saved import saved_choice, saved_fields
 from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
@@ -99,8 +98,7 @@ def write_model(
     model: Any, folder: Path, block: dict[str, Any] | None, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Ends by checking the headers as `load` will, since a model can outgrow its config."""
-    attention = saved_choice(model)
-    write_config(model, folder, quantization_config=block, **{SAVED_FIELD: attention})
+    write_config(model, folder, quantization_config=block, **saved_fields(saved_choice(model)))
     write_shards(folder, tensors, _SHARD_BYTES, STEM)
     try:
         stored = StoredModel(Source(folder))

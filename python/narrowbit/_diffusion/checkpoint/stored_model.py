@@ -12,8 +12,7 @@ import torch
 from accelerate import init_empty_weights  # type: ignore[import-untyped]
 from diffusers.models.modeling_utils import ModelMixin
 
-from narrowbit._attention.models import SAVED_FIELD
-from narrowbit._attention.saved import check_saved
+from narrowbit._attention.saved import check_saved, take_choice
 from narrowbit._checkpoint import names, validation
 from narrowbit._checkpoint.contents import Contents, survey
 from narrowbit._checkpoint.description import CheckpointError
@@ -50,16 +49,16 @@ class StoredModel:
         self.source, self.config_file = source, source.config_file()
         self.config = read_json_object(self.config_file)
         self.block = self.config.pop("quantization_config", None)
-        self.attention = self.config.pop(SAVED_FIELD, None)
+        try:
+            self.attention = take_choice(self.config)
+            check_saved(self.attention)
+        except ValueError as error:
+            raise CheckpointError(f"{self.config_file}: {error}") from error
         self.kind: Any = model_class(name := self.config.get("_class_name"))
         if self.kind is None:
             raise CheckpointError(
                 f"{self.config_file}: diffusers {diffusers.__version__} has no model {name!r}"
             )
-        try:
-            check_saved(self.attention)
-        except ValueError as error:
-            raise CheckpointError(f"{self.config_file}: {error}") from error
         if self.block is not None:
             read_block(self.block, self.config_file)  # refuse before the weights are downloaded
         self.files = source.weight_files(STEM)

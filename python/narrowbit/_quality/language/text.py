@@ -1,7 +1,6 @@
 """The windows that the gate scores: cut from a text, or sampled from the reference."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def named_text(text: str | os.PathLike[str]) -> tuple[str, str]:
     """A name for reports, and the text. A string that names no file is the text itself."""
     if isinstance(text, str) and not os.path.isfile(os.path.expanduser(text)):
         return _STRING, text
-    return os.fspath(text), read_verbatim(Path(text).expanduser())
+    return os.fspath(text), read_verbatim(text)
 
 
 def text_to_windows(tokenizer: Any, name: str, text: str, count: int, window: int) -> Tensor:
