@@ -69,7 +69,7 @@ def assert_refused(block, cause):
         (f"{GROUP}.weights", {"type": "float", "symmetric": False}, "asymmetric float weights"),
         (f"{GROUP}.weights.group_size", 64, "group_size 64"),
         (f"{GROUP}.weights.rotation", "hadamard", "weights.rotation is not supported"),
-        (f"{GROUP}.weights.conv1d_needs_narrowbit", {"version": 2}, "{'version': 2} is not"),
+        (f"{GROUP}.weights.conv1d_needs_narrowbit", {"version": 2}, "version is 2, but"),
         (f"{GROUP}.input_activations.rotation", 1, "input_activations.rotation is not"),
     ],
 )
