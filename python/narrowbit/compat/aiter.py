@@ -1,7 +1,7 @@
 """AITER's per-token and SmoothQuant quantizers.
 
 int8 codes round to nearest even; `rounding="truncate"` gives AITER's own codes.
-docs/operations.md lists the other differences.
+docs/migrating.md lists the other differences.
 """
 
 from typing import Literal

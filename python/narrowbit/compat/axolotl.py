@@ -1,4 +1,4 @@
-"""axolotl's dequantizer of bitsandbytes weights. docs/four-bit.md lists the differences."""
+"""axolotl's dequantizer of bitsandbytes weights. docs/migrating.md lists the differences."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit functions, on the same bytes. docs/four-bit.md lists the differences."""
+"""bitsandbytes' 4-bit functions, on the same bytes. docs/migrating.md lists the differences."""
 
 # ruff: noqa: N803
 

@@ -1,4 +1,4 @@
-"""SageAttention's quantizers and attention. docs/attention.md lists the differences."""
+"""SageAttention's quantizers and attention. docs/migrating.md lists the differences."""
 
 from typing import Any
 
