@@ -17,6 +17,7 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._cli.terminal import note
+from narrowbit._device import choose_device
 from narrowbit._optimize import is_optimized
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._sizes import format_bytes
@@ -106,7 +107,7 @@ def main() -> None:
     parser.add_argument("float_model")
     parser.add_argument("quantized_model")
     arguments = parser.parse_args()
-    device = models.choose_device(None)
+    device = choose_device(None)
     with models.quiet_transformers(), torch.inference_mode():
         tokenizer: Any = models.load_tokenizer(Source(arguments.quantized_model))
         if tokenizer.chat_template:

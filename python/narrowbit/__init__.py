@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from narrowbit._attention.drop_in import attention
     from narrowbit._checkpoint import NarrowbitConfig, QuarkConfig, register, unregister
     from narrowbit._nn import QuantizedLinear
+    from narrowbit._plan import Plan
     from narrowbit._quality.gate import gate
     from narrowbit._quality.reports import Report
-    from narrowbit._quantize import Plan
     from narrowbit._tune import UnmetLimitError, tune
 
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 
 # Importing PyTorch takes seconds, which `narrowbit --help` should not pay.
 _HOMES = {
-    "Plan": "_quantize",
+    "Plan": "_plan",
     "QuantizedLinear": "_nn",
     "Report": "_quality.reports",
     "attention": "_attention.drop_in",

@@ -10,11 +10,13 @@ import torch
 from narrowbit import _diffusion
 from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
 from narrowbit._diffusion.components import models_of
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._optimize import optimize_with_report, unfused
-from narrowbit._quantize import Plan, log_report, quantize_with_report
-from narrowbit._quantize.plan_file import PLAN_FILE
-from narrowbit._quantize.remembered import quantized_count, remember_files
+from narrowbit._plan import Plan
+from narrowbit._plan.plan_file import PLAN_FILE
+from narrowbit._plan.remembered import quantized_count, remember_files
+from narrowbit._quantize import log_report, quantize_with_report
 
 Model = TypeVar("Model")
 
@@ -81,7 +83,7 @@ def save(
     but never another kind of folder, nor the one that the model was loaded from.
     """
     # These are imported late, as transformers takes seconds and `quantize` does not need it.
-    if _diffusion.is_pipeline(model) or is_diffusers_model(_diffusion.uncompiled(model)):
+    if _diffusion.is_pipeline(model) or is_diffusers_model(uncompiled(model)):
         from narrowbit._diffusion.checkpoint import save
     else:
         from narrowbit._checkpoint import save

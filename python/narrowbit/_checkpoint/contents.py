@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from narrowbit._checkpoint import experts, names
 from narrowbit._checkpoint.coding import Coding, Reading
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import (
     FLOATS,
     StoredTensor,
@@ -21,7 +21,7 @@ from narrowbit._checkpoint.files import (
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.placeholders import fit_placeholder, linear_layers, replace_layers
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._nn import QuantizedLinear
 
 _QUANTIZATION_NAME = re.compile(

@@ -2,18 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
+from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._nn.schemes import Scheme
-
-if TYPE_CHECKING:
-    from narrowbit._checkpoint.files import StoredTensor
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or asks for something that narrowbit cannot do."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +18,7 @@ class Layer:
     classes: tuple[str, ...] = ("Linear",)
     shape: tuple[int, ...] = field(default=(), compare=False)  # its weight's [N, K]
     # For readers: what the files hold below its path.
-    tensors: Mapping[str, "StoredTensor"] = field(default_factory=dict, compare=False)
+    tensors: Mapping[str, StoredTensor] = field(default_factory=dict, compare=False)
     has_bias: bool = field(default=False, compare=False)
     # If it is several projections in one, the outputs of each.
     fused_rows: tuple[int, ...] = field(default=(), compare=False)

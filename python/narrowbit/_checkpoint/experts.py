@@ -17,9 +17,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import FLOATS, StoredTensor
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._nn.expert_stack import can_stack
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import (

@@ -12,8 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
-from narrowbit._checkpoint.description import CheckpointError
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._parsing import parse_json
 from narrowbit._text_file import LFS_POINTER, read_model_text
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from narrowbit._checkpoint import awq, bitsandbytes, compressed_tensors, fp8, gptq, quark
 from narrowbit._checkpoint.coding import Coding, Reading, is_writable
-from narrowbit._checkpoint.description import CheckpointError, Layer, Layout
+from narrowbit._checkpoint.description import Layer, Layout
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._nn import Scheme
 from narrowbit.compat._quant_state import QUANT_TYPES
 

@@ -13,8 +13,9 @@ from narrowbit._checkpoint.coding import (
     zero_bias,
 )
 from narrowbit._checkpoint.coding.reading import read_group_size, read_object, require
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import FLOATS
+from narrowbit._checkpoint.problems import CheckpointError
 
 METHOD = "gptq"
 

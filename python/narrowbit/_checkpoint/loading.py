@@ -14,7 +14,6 @@ from transformers.modeling_utils import load_state_dict
 from narrowbit._attention.models import SAVED_FIELD
 from narrowbit._attention.saved import SavedChoice, apply_saved, restore_choice
 from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.experts import check_float_experts
 from narrowbit._checkpoint.files import (
     DTYPES,
@@ -26,6 +25,7 @@ from narrowbit._checkpoint.files import (
     read_json_object,
 )
 from narrowbit._checkpoint.formats import read_block
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.quantizer import take_blocks
 from narrowbit._checkpoint.validation import check_float_tensors
 

@@ -1,4 +1,4 @@
-"""Loads what the commands work on: a device, a model and its tokenizer."""
+"""Loads what the commands work on: a model and its tokenizer."""
 
 import contextlib
 import logging
@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._checkpoint.loading import load, load_empty
 from narrowbit._checkpoint.preprocessing import check_edited_files
-from narrowbit._library import native
 
 _VOCABULARY_FILES = (
     "tokenizer.json",
@@ -25,33 +24,6 @@ _VOCABULARY_FILES = (
     "sentencepiece.bpe.model",
     "tekken.json",
 )
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or by default a GPU if both PyTorch and our kernels can use one."""
-    if name is None:
-        return torch.device("cpu" if _cuda_problem() else "cuda")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--device is {name!r}, but must be cpu, cuda or cuda:N")
-    if device.type == "cuda":
-        if problem := _cuda_problem():
-            raise ValueError(f"--device is {name!r}, but {problem}; see `narrowbit doctor`")
-        if (device.index or 0) >= (count := torch.cuda.device_count()):
-            raise ValueError(f"--device is {name!r}, but the last GPU is cuda:{count - 1}")
-    return device
-
-
-def _cuda_problem() -> str | None:
-    if not torch.cuda.is_available():
-        return "PyTorch finds no GPU"
-    info = native.cuda_info()
-    if not info["built"]:
-        return "narrowbit was built without CUDA"
-    return None if info["devices"] else info["problem"] or "narrowbit finds no GPU"
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from narrowbit._checkpoint.validation import (
 )
 from narrowbit._nn import QuantizedLinear, Scheme, get_scheme
 from narrowbit._nn.float_layers import is_finite, weight_of
-from narrowbit._quantize.report import abridged, by_reason
-from narrowbit._quantize.selection import EXPECTED_REASONS, TIED, Selection, select_layers
+from narrowbit._selection.layers import EXPECTED_REASONS, TIED, Selection, select_layers
+from narrowbit._selection.listing import abridged, by_reason
 
 _log = logging.getLogger("narrowbit")
 

@@ -17,7 +17,7 @@ from narrowbit._checkpoint.experts import quantized_experts
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._nn import SCHEMES, QuantizedLinear
 from narrowbit._nn.sharded import ShardedLinear
-from narrowbit._quantize.weight_readers import weight_reader
+from narrowbit._selection.weight_readers import weight_reader
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 # For each of transformers' styles: whether the input comes in shares, and the output must be whole.

@@ -8,12 +8,12 @@ from transformers import PreTrainedModel
 from narrowbit._checkpoint import names
 from narrowbit._checkpoint.coding import Coding, Reading
 from narrowbit._checkpoint.coding.steps import MisfitError
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import DTYPES, StoredTensor
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.float_layers import conversion_obstacle, is_float_linear, weight_of
-from narrowbit._quantize.weight_readers import weight_reader
+from narrowbit._selection.weight_readers import weight_reader
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 

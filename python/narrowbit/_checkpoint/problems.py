@@ -1,12 +1,14 @@
-"""Lets the checks that stop a load at the first problem go on, and find the others too."""
+"""A checkpoint's problems: a load stops at the first, and `inspect` goes on to find them all."""
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from narrowbit._checkpoint.description import CheckpointError
-
 _found: ContextVar[dict[object, str] | None] = ContextVar("problems", default=None)
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or asks for something that narrowbit cannot do."""
 
 
 @contextlib.contextmanager

@@ -15,10 +15,10 @@ from narrowbit._attention.saved import record_choice
 from narrowbit._checkpoint import conversions, experts, guards, on_load, parallel, quark, writing
 from narrowbit._checkpoint.configs import METHOD, NarrowbitConfig, StoredConfig, stored_block
 from narrowbit._checkpoint.contents import survey
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.origin import Origin, origin_of, remember
 from narrowbit._checkpoint.placeholders import restore_shapes
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.validation import check_complete, check_values
 
 register_quantization_config(METHOD)(StoredConfig)

@@ -18,8 +18,9 @@ from narrowbit._checkpoint.layout import describe, quantized_layers
 from narrowbit._checkpoint.origin import origin_of
 from narrowbit._checkpoint.quantizer import mark_quantized
 from narrowbit._checkpoint.writing import block_of
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.float_layers import is_finite
-from narrowbit._quantize.remembered import write_plan
+from narrowbit._plan.remembered import write_plan
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 # A shard passes through host memory whole when the model is on a GPU or offloaded.
@@ -102,7 +103,7 @@ def _write_model(model: PreTrainedModel, folder: Path) -> None:
 
 
 def _saveable(model: object) -> PreTrainedModel:
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    model = uncompiled(model)
     if getattr(model, "peft_config", None):
         raise ValueError(
             "save: model has PEFT adapters, which the checkpoint would not hold; write them with "

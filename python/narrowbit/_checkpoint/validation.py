@@ -7,11 +7,10 @@ import torch
 from transformers import PreTrainedModel
 
 from narrowbit._checkpoint.contents import Contents
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import FLOATS, StoredTensor, common_place
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.names import Placement, layer_path, required_keys
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._nn import QuantizedLinear
 
 

@@ -126,7 +126,7 @@ def bench(
 
     import torch
 
-    from narrowbit._checkpoint.models import choose_device
+    from narrowbit._device import choose_device
 
     chosen = choose_device(device)
     # All families check their options before any of them runs.

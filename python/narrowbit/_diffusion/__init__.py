@@ -1,6 +1,6 @@
 """diffusers' pipelines and models. Importing this does not import diffusers; `checkpoint` does."""
 
-from narrowbit._diffusion.components import denoisers, is_pipeline, uncompiled
+from narrowbit._diffusion.components import denoisers, is_pipeline
 from narrowbit._diffusion.quantizing import quantize_pipeline
 from narrowbit._diffusion.quiet import quiet_diffusers
 from narrowbit._diffusion.report import PipelineReport
@@ -14,5 +14,4 @@ __all__ = [
     "quiet_diffusers",
     "require_diffusers",
     "source_kind",
-    "uncompiled",
 ]

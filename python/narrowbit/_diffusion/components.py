@@ -10,10 +10,11 @@ from typing import Any
 from torch import nn
 
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Plan
-from narrowbit._quantize.patterns import FLOAT
-from narrowbit._quantize.rules import component_of
-from narrowbit._quantize.selection import checked_entries
+from narrowbit._nn.compiled import uncompiled
+from narrowbit._plan import Plan
+from narrowbit._plan.rules import component_of
+from narrowbit._selection.layers import checked_entries
+from narrowbit._selection.patterns import FLOAT
 
 _DENOISER_NAME = re.compile(r"(^|_)(transformer|unet)(_|$)")
 # For the likes of `prior` and `decoder`, which may be anything.
@@ -23,11 +24,6 @@ _DENOISER_CLASS = re.compile(r"Transformer|UNet")
 def is_pipeline(value: object) -> bool:
     utils = sys.modules.get("diffusers.pipelines.pipeline_utils")
     return utils is not None and isinstance(value, utils.DiffusionPipeline)
-
-
-def uncompiled(model: Any) -> Any:
-    """What is inside torch.compile's wrapper."""
-    return getattr(model, "_orig_mod", model) if isinstance(model, nn.Module) else model
 
 
 def models_of(pipeline: Any) -> dict[str, nn.Module]:

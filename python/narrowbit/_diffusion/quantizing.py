@@ -15,7 +15,10 @@ from narrowbit._diffusion.components import Choice, choose, models_of
 from narrowbit._diffusion.report import PipelineReport, Share
 from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.diffusers_models import check_plain
-from narrowbit._quantize import Plan, quantize_with_report
+from narrowbit._plan import Plan
+from narrowbit._plan.plan import SchemeOrPlan, scheme_or_plan
+from narrowbit._plan.remembered import quantized_count, remember_plan
+from narrowbit._quantize import quantize_with_report
 from narrowbit._quantize.assignment import assign
 from narrowbit._quantize.calibration_data import (
     Calibration,
@@ -24,9 +27,7 @@ from narrowbit._quantize.calibration_data import (
     static_scheme,
     with_source,
 )
-from narrowbit._quantize.plan import SchemeOrPlan, scheme_or_plan
-from narrowbit._quantize.remembered import quantized_count, remember_plan
-from narrowbit._quantize.selection import Selection
+from narrowbit._selection.layers import Selection
 
 
 class Parts(nn.Module):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from narrowbit._quantize import Report
+from narrowbit._quantize import QuantizationReport
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class PipelineReport(Report):
+class PipelineReport(QuantizationReport):
     """Layers' names start with their component's. `total_weights` is the whole pipeline's."""
 
     components: dict[str, Share]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowbit._diffusion import denoisers, is_pipeline, uncompiled
+from narrowbit._diffusion import denoisers, is_pipeline
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._optimize.block import FusedForward, fused_forward
 from narrowbit._optimize.matching import IS_SUSPENDED
 from narrowbit._optimize.report import Report

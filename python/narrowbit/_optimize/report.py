@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 
-from narrowbit._quantize.report import abridged, by_reason
+from narrowbit._selection.listing import abridged, by_reason
 
 _log = logging.getLogger("narrowbit")
 

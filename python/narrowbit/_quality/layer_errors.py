@@ -22,7 +22,7 @@ from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._nn.float_experts import is_float_experts
 from narrowbit._nn.float_layers import is_float_linear, weight_of
 from narrowbit._quality.results import LayerError
-from narrowbit._quantize.selection import select_layers
+from narrowbit._selection.layers import select_layers
 
 ROWS = 32
 _log = logging.getLogger("narrowbit")

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from narrowbit._diffusion.components import is_pipeline, models_of, uncompiled
+from narrowbit._diffusion.components import is_pipeline, models_of
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._quality.layer_errors import scheme_name
 
 

@@ -8,11 +8,9 @@ from torch import nn
 from narrowbit._attention import models as attention_models
 from narrowbit._calibration.outliers import fused_groups
 from narrowbit._nn import SCHEMES, Scheme
-from narrowbit._quantize.patterns import FLOAT
-from narrowbit._quantize.plan import Plan
-from narrowbit._quantize.report import abridged, by_reason
-from narrowbit._quantize.rules import Targets, apply_rules
-from narrowbit._quantize.selection import (
+from narrowbit._plan.plan import Plan
+from narrowbit._plan.rules import Targets, apply_rules
+from narrowbit._selection.layers import (
     EXPECTED_REASONS,
     PLANNED,
     SENSITIVE,
@@ -21,7 +19,9 @@ from narrowbit._quantize.selection import (
     scheme_limit,
     select_layers,
 )
-from narrowbit._quantize.sensitive import sensitive_modules
+from narrowbit._selection.listing import abridged, by_reason
+from narrowbit._selection.patterns import FLOAT
+from narrowbit._selection.sensitive import sensitive_modules
 
 # It takes every layer that any scheme takes.
 _LEAST_DEMANDING = SCHEMES["int8-weight"]

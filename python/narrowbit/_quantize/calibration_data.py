@@ -9,7 +9,7 @@ from typing import Any
 
 from narrowbit._calibration import takes_calibration
 from narrowbit._nn import Scheme
-from narrowbit._quantize.plan import CalibrationRecord, Plan, schemes_in
+from narrowbit._plan.plan import CalibrationRecord, Plan, schemes_in
 from narrowbit._text_file import read_text
 
 Calibration = str | os.PathLike[str] | Iterable[Any] | None

@@ -18,19 +18,19 @@ from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import projections_of
 from narrowbit._nn.float_layers import is_float_linear
 from narrowbit._nn.schemes import eight_bit_scheme
+from narrowbit._plan.plan import Plan, SchemeOrPlan, scheme_or_plan
+from narrowbit._plan.remembered import quantized_count, remember_plan
 from narrowbit._quantize.assignment import Assignment, assign, check_not_empty
 from narrowbit._quantize.calibration_data import Calibration, data_for, record_of_use, static_scheme
-from narrowbit._quantize.plan import Plan, SchemeOrPlan, scheme_or_plan
-from narrowbit._quantize.remembered import quantized_count, remember_plan
-from narrowbit._quantize.report import Report
+from narrowbit._quantize.report import QuantizationReport
 from narrowbit._quantize.reporting import report_of
-from narrowbit._quantize.selection import EXPECTED_REASONS
 from narrowbit._quantize.swap import swap_in
+from narrowbit._selection.layers import EXPECTED_REASONS
 
 _log = logging.getLogger("narrowbit")
 
 
-def log_report(report: Report) -> None:
+def log_report(report: QuantizationReport) -> None:
     limits = [line for why, line in report.float_lines().items() if why not in EXPECTED_REASONS]
     for line in report.summary():
         _log.log(logging.WARNING if line in limits else logging.INFO, "%s", line)
@@ -50,7 +50,7 @@ def quantize_with_report(
     smooths: bool = True,
     study: Study | None = None,
     by_name: Collection[str] = (),
-) -> Report:
+) -> QuantizationReport:
     """Does the work of `quantize`. With a `tokenizer`, calibration inputs may be strings.
 
     `progress(stage, done, total)` gets a total of 0 while the total is unknown. Unless it

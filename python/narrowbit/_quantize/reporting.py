@@ -6,9 +6,9 @@ from torch import nn
 
 from narrowbit._calibration import Recipe
 from narrowbit._nn import QuantizedLinear, Scheme
+from narrowbit._plan.plan import Plan
 from narrowbit._quantize.assignment import Assignment
-from narrowbit._quantize.plan import Plan
-from narrowbit._quantize.report import Report
+from narrowbit._quantize.report import QuantizationReport
 
 
 def _scheme_names(module: nn.Module) -> str:
@@ -24,7 +24,7 @@ def report_of(
     recipe: Recipe,
     built: dict[str, nn.Module],
     attention: str | None,
-) -> Report:
+) -> QuantizationReport:
     selection, asked = assignment.selection, assignment.schemes
     layers = {name: layer for name, layer in built.items() if isinstance(layer, QuantizedLinear)}
     weight_only = [
@@ -40,7 +40,7 @@ def report_of(
     scheme_weights: Counter[str] = Counter()
     for name, size in sizes.items():
         scheme_weights[quantized[name]] += size
-    return Report(
+    return QuantizationReport(
         scheme="plan" if isinstance(scheme, Plan) else scheme.name,
         quantized=quantized,
         quantized_weights=sum(sizes.values()),

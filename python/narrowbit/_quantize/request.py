@@ -13,6 +13,7 @@ from narrowbit._calibration import text_windows
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._nn import SCHEMES, Scheme
+from narrowbit._plan.plan import Plan
 from narrowbit._quantize.calibration_data import (
     file_text,
     recorded_data,
@@ -21,7 +22,6 @@ from narrowbit._quantize.calibration_data import (
     why_useless,
     with_source,
 )
-from narrowbit._quantize.plan import Plan
 
 
 def checked_scheme(name: str, calibration: str | None) -> Scheme:

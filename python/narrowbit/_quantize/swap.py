@@ -6,7 +6,7 @@ from torch import nn
 
 from narrowbit._calibration import Recipe
 from narrowbit._nn.diffusers_models import diffusers_models
-from narrowbit._quantize.selection import Selection
+from narrowbit._selection.layers import Selection
 
 
 def swap_in(

@@ -12,15 +12,16 @@ from narrowbit._calibration import Progress
 from narrowbit._calibration.memo import no_memo
 from narrowbit._checkpoint.folder import check_destination
 from narrowbit._checkpoint.models import quiet_transformers
-from narrowbit._diffusion import quiet_diffusers, uncompiled
+from narrowbit._diffusion import quiet_diffusers
 from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._optimize import unfused
+from narrowbit._plan import Plan
+from narrowbit._plan.plan_file import PLAN_FILE
 from narrowbit._quality import suite
 from narrowbit._quality.comparison import kind_of
 from narrowbit._quality.options import Spelling
 from narrowbit._quality.visual.rendering import without_progress_bar
-from narrowbit._quantize import Plan
-from narrowbit._quantize.plan_file import PLAN_FILE
 from narrowbit._tune.identity import identity_of
 from narrowbit._tune.language import LanguageSubject
 from narrowbit._tune.pipelines import PipelineSubject

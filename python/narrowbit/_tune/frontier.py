@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowbit._quality.tuning_results import Goal
-from narrowbit._quantize.patterns import FLOAT
+from narrowbit._selection.patterns import FLOAT
 from narrowbit._tune.parts import Choice, Part
 
 Picks = tuple[Choice, ...]  # one for each part

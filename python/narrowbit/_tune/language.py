@@ -18,6 +18,7 @@ from narrowbit._calibration.text import context_length
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.preprocessing import add_preprocessing
 from narrowbit._checkpoint.saving import save_with
+from narrowbit._plan import Plan
 from narrowbit._quality.language import scoring
 from narrowbit._quality.language.contenders import Contender, common_device, twin_of
 from narrowbit._quality.language.gate import judge
@@ -25,7 +26,7 @@ from narrowbit._quality.language.material import Material
 from narrowbit._quality.language.windows import SHORTEST, scored_logits, scored_tokens
 from narrowbit._quality.perplexity import from_loss
 from narrowbit._quality.results import Case
-from narrowbit._quantize import Plan, quantize_with_report
+from narrowbit._quantize import quantize_with_report
 from narrowbit._quantize.calibration_data import file_text
 from narrowbit._tune.request import Request
 from narrowbit._tune.sensitivity import Probe, random_signs

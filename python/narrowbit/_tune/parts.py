@@ -12,7 +12,7 @@ from narrowbit._calibration.outliers import fused_groups
 from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.float_experts import matrices_of
 from narrowbit._nn.float_layers import is_float_linear, weight_of
-from narrowbit._quantize.patterns import FLOAT
+from narrowbit._selection.patterns import FLOAT
 
 # `optimize` merges these when their schemes agree.
 _MERGED_IN_DIFFUSERS = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))

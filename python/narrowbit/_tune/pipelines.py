@@ -15,19 +15,19 @@ from narrowbit._calibration import Progress, Study
 from narrowbit._calibration.channel_flow import tensors_in
 from narrowbit._calibration.even_sample import EvenSample
 from narrowbit._calibration.memo import Memo
-from narrowbit._checkpoint.models import choose_device
+from narrowbit._device import choose_device
 from narrowbit._diffusion import is_pipeline, quantize_pipeline
 from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import SCHEMES
+from narrowbit._plan import Plan
 from narrowbit._quality.layer_errors import scheme_name
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._quality.results import Case
 from narrowbit._quality.visual import gate_pipelines, pipelines
 from narrowbit._quality.visual.lpips import Lpips
 from narrowbit._quality.visual.rendering import render
-from narrowbit._quantize import Plan
 from narrowbit._tune.identity import settings_of
 from narrowbit._tune.prompts import Prompts
 from narrowbit._tune.request import Request

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
+from narrowbit._plan.plan import LAYER_SCHEMES
 from narrowbit._quality import options as gate_options
 from narrowbit._quality.options import Kind, Spelling, Values, checked
 from narrowbit._quality.tuning_results import Goal
-from narrowbit._quantize.patterns import FLOAT
-from narrowbit._quantize.plan import LAYER_SCHEMES
+from narrowbit._selection.patterns import FLOAT
 
 # The key of the gate's metric that each option limits.
 _METRICS = {"max_kl": "kl_mean", "max_ppl_ratio": "perplexity_ratio", "max_lpips": "lpips"}

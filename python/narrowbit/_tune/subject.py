@@ -12,8 +12,8 @@ from narrowbit._calibration import Progress, Study
 from narrowbit._calibration.memo import Memo
 from narrowbit._diffusion.components import is_pipeline, models_of
 from narrowbit._nn.diffusers_models import is_diffusers_model
+from narrowbit._plan import Plan
 from narrowbit._quality.results import Case
-from narrowbit._quantize import Plan
 from narrowbit._tune.sensitivity import Probe
 
 

@@ -15,9 +15,10 @@ from narrowbit._calibration import Progress, Study, study_model
 from narrowbit._calibration.inputs import input_device
 from narrowbit._calibration.memo import Memo
 from narrowbit._nn import SCHEMES, Scheme
-from narrowbit._quantize import CalibrationRecord, Plan, plan_candidates, takes
+from narrowbit._plan import CalibrationRecord, Plan
+from narrowbit._plan.plan import plan_for
+from narrowbit._quantize import plan_candidates, takes
 from narrowbit._quantize.assignment import check_not_empty
-from narrowbit._quantize.plan import plan_for
 from narrowbit._tune.frontier import Picks
 from narrowbit._tune.parts import Part, attention_part, layer_part, sharing_groups
 from narrowbit._tune.request import Request

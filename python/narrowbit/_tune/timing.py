@@ -15,7 +15,7 @@ from narrowbit._bench.timing import copies_to_rotate, time_calls, time_eagerly
 from narrowbit._calibration import Progress
 from narrowbit._calibration.running import evaluating
 from narrowbit._nn.float_layers import is_float_linear
-from narrowbit._quantize.patterns import FLOAT
+from narrowbit._selection.patterns import FLOAT
 from narrowbit._tune.taps import AttentionCall, tapped_attention
 from narrowbit._tune.variants import Variants
 

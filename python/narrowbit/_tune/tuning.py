@@ -9,10 +9,10 @@ from typing import Any
 
 from narrowbit._calibration import Progress
 from narrowbit._calibration.memo import Memo
+from narrowbit._plan import Plan
 from narrowbit._quality.reports import Report, wording
 from narrowbit._quality.results import Case, Metric
 from narrowbit._quality.tuning_results import PlanPoint, Sensitivity, Tuning
-from narrowbit._quantize import Plan
 from narrowbit._tune.frontier import Frontier, Picks
 from narrowbit._tune.request import Request
 from narrowbit._tune.search import search, tightened

@@ -14,7 +14,7 @@ from narrowbit._calibration.recipe import smoothed_tensors
 from narrowbit._calibration.running import evaluating
 from narrowbit._calibration.verification import verified_folds
 from narrowbit._nn import SCHEMES
-from narrowbit._quantize.selection import select_layers
+from narrowbit._selection.layers import select_layers
 from tiny_models import relative_error, tiny_model, token_ids
 
 INT8 = SCHEMES["int8"]

@@ -17,7 +17,7 @@ from narrowbit._calibration.inputs import Batch
 from narrowbit._calibration.moments import Moments, gather_moments
 from narrowbit._nn import SCHEMES
 from narrowbit._quantize import quantize_with_report
-from narrowbit._quantize.selection import select_layers
+from narrowbit._selection.layers import select_layers
 from tiny_models import relative_error, tiny_model, token_ids
 
 INT4 = SCHEMES["int4"]

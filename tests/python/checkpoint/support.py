@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowbit
 from narrowbit._nn import QuantizedLinear, get_scheme
-from narrowbit._quantize.selection import select_layers
+from narrowbit._selection.layers import select_layers
 from tiny_models import tiny_model, token_ids
 
 UP = "model.layers.1.mlp.up_proj"

@@ -8,8 +8,9 @@ import pytest
 import narrowbit
 from checkpoint.foreign import VARIANTS, spec
 from checkpoint.support import block, edited_json, quantized, saved
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.formats import read_block
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._nn import SCHEMES
 
 GROUP = "config_groups.group_0"

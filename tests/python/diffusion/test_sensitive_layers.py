@@ -12,7 +12,7 @@ import diffusers
 import narrowbit
 from diffusion.support import float_names, quantized_names
 from narrowbit._nn import SCHEMES
-from narrowbit._quantize.selection import SENSITIVE, select_layers
+from narrowbit._selection.layers import SENSITIVE, select_layers
 
 _ATTENTION = "to_q to_k to_v to_out.#"
 _JOINT = f"{_ATTENTION} add_q_proj add_k_proj add_v_proj to_add_out"

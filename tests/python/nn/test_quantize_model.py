@@ -13,7 +13,7 @@ import narrowbit
 from narrowbit import QuantizedLinear
 from narrowbit._nn import SCHEMES
 from narrowbit._quantize import quantize_with_report
-from narrowbit._quantize.report import abridged
+from narrowbit._selection.listing import abridged
 from tiny_models import error_limit, relative_error, tiny_model, token_ids
 
 

@@ -9,8 +9,8 @@ pytest.importorskip("diffusers", reason="needs the diffusion extra")
 import narrowbit
 from checkpoint.support import contents, saved
 from narrowbit import Plan
+from narrowbit._plan.plan import plan_for
 from narrowbit._quantize import plan_candidates
-from narrowbit._quantize.plan import plan_for
 from plans.support import families, plan_of
 from tiny_pipelines import PROMPT, call_options, latents_of, tiny_pipeline
 

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from narrowbit import Plan
-from narrowbit._quantize import CalibrationRecord, Rule
+from narrowbit._plan import CalibrationRecord, Rule
 from plans.support import plan_of
 
 PLAN = Plan(

@@ -9,7 +9,8 @@ from checkpoint.support import contents, output, saved
 from narrowbit import Plan
 from narrowbit._calibration import study_model
 from narrowbit._nn import SCHEMES
-from narrowbit._quantize import CalibrationRecord, plan_candidates, quantize_with_report
+from narrowbit._plan import CalibrationRecord
+from narrowbit._quantize import plan_candidates, quantize_with_report
 from plans.support import families, plan_of
 from tiny_models import relative_error, tiny_model, token_ids
 

@@ -6,8 +6,9 @@ from torch import nn
 
 import narrowbit
 from narrowbit._nn import SCHEMES
-from narrowbit._quantize import Rule, plan_candidates, quantize_with_report, takes
-from narrowbit._quantize.plan import plan_for
+from narrowbit._plan import Rule
+from narrowbit._plan.plan import plan_for
+from narrowbit._quantize import plan_candidates, quantize_with_report, takes
 from plans.support import families, plan_of
 from tiny_models import tiny_model
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from narrowbit._checkpoint.bitsandbytes.tensors import stored_coding
 from narrowbit._checkpoint.coding import Reading
-from narrowbit._checkpoint.description import CheckpointError, Layout
+from narrowbit._checkpoint.description import Layout
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit.ops._arguments import dtype_name
 
 METHOD = "bitsandbytes"

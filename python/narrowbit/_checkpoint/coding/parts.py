@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from narrowbit._checkpoint.coding.steps import MisfitError, Siblings, Step, simplified
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import DTYPES, FLOATS, StoredTensor, stored_dtypes
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._nn import QuantizedLinear, Scheme
 
 

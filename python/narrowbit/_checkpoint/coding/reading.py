@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from narrowbit._checkpoint.coding.parts import Coding
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
+from narrowbit._checkpoint.problems import CheckpointError
 
 
 @dataclass(frozen=True)

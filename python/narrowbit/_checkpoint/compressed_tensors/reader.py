@@ -16,7 +16,8 @@ from narrowbit._checkpoint.coding.reading import (
 )
 from narrowbit._checkpoint.coding.specs import Element, Span
 from narrowbit._checkpoint.compressed_tensors import spelling, tensors
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._nn.schemes import E2M1_SCHEMES
 from narrowbit._parsing import check_version
 

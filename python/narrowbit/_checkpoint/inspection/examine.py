@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from narrowbit._checkpoint import experts, names, validation
 from narrowbit._checkpoint.contents import survey
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
 from narrowbit._checkpoint.files import (
     Source,
     common_place,
@@ -23,7 +23,7 @@ from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.inspection.layers import LayerFacts, describe_layers
 from narrowbit._checkpoint.loading import check_generation_config, empty_model, read_config
 from narrowbit._checkpoint.placeholders import linear_layers
-from narrowbit._checkpoint.problems import about, collecting
+from narrowbit._checkpoint.problems import CheckpointError, about, collecting
 from narrowbit._checkpoint.quantizer import take_blocks
 from narrowbit.ops._arguments import dtype_name
 

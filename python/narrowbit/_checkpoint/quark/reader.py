@@ -7,7 +7,8 @@ from typing import Any
 
 from narrowbit._checkpoint.coding import Coding, Reading, Unapplied, reading
 from narrowbit._checkpoint.coding.reading import read_object, read_patterns, require
-from narrowbit._checkpoint.description import CheckpointError, Layer
+from narrowbit._checkpoint.description import Layer
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.quark import tensors
 from narrowbit._checkpoint.quark.specs import read_entry
 

@@ -13,7 +13,7 @@ from narrowbit._checkpoint.coding.reading import (
     require,
 )
 from narrowbit._checkpoint.coding.specs import Element, Span
-from narrowbit._checkpoint.description import CheckpointError
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.quark.tensors import Spelling
 from narrowbit._nn.schemes import E2M1_SCHEMES, Activations
 from narrowbit.ops._arguments import BLOCK_SIZE

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from narrowbit._checkpoint.coding import Coding, is_writable, specs_of
-from narrowbit._checkpoint.description import CheckpointError, Layer, Layout
+from narrowbit._checkpoint.description import Layer, Layout
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.quark import tensors
 from narrowbit._nn.schemes import Scheme
 from narrowbit.ops._arguments import BLOCK_SIZE

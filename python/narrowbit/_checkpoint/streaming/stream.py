@@ -19,7 +19,7 @@ from narrowbit._checkpoint.layout import describe
 from narrowbit._checkpoint.streaming.shards import write_shards
 from narrowbit._checkpoint.streaming.sources import find_experts_sources, find_sources
 from narrowbit._nn import QuantizedLinear
-from narrowbit._quantize.selection import Selection
+from narrowbit._selection.layers import Selection
 from narrowbit.ops._arguments import dtype_name
 
 _MAX_SHARD_BYTES = 10**9

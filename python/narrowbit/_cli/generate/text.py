@@ -13,6 +13,7 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._cli.generate.prompt import check_prompt
 from narrowbit._cli.terminal import note
+from narrowbit._device import choose_device
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._sizes import format_bytes
 
@@ -46,7 +47,7 @@ def write(
     optimize: bool,
     device_name: str | None,
 ) -> None:
-    device = models.choose_device(device_name)
+    device = choose_device(device_name)
     source = Source(model_name)
     read_json_object(source.config_file())  # before the tokenizer trips over it
     with models.quiet_transformers():

@@ -8,11 +8,12 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.inspection import Findings, examine
 from narrowbit._cli.inspect.wording import faults, overview, paragraphs, to_dict
+from narrowbit._device import choose_device
 from narrowbit._diffusion import quiet_diffusers, source_kind
 
 
 def inspect_checkpoint(model_name: str, device_name: str | None, as_json: bool) -> None:
-    device = models.choose_device(device_name)
+    device = choose_device(device_name)
     kind = source_kind(model_name)
     with models.quiet_transformers() if kind is None else quiet_diffusers():
         if kind == "pipeline":

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from narrowbit._checkpoint.inspection import TOKEN_COUNTS, Findings, LayerFacts
-from narrowbit._quantize.report import abridged
+from narrowbit._selection.listing import abridged
 from narrowbit._sizes import format_bytes
 
 JSON_VERSION = 1

@@ -17,11 +17,13 @@ from narrowbit._checkpoint.preprocessing import add_preprocessing
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._checkpoint.streaming import Stream
 from narrowbit._cli.terminal import note, progress_display
+from narrowbit._device import choose_device
 from narrowbit._diffusion import quiet_diffusers, source_kind
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Plan, Report, quantize_with_report
+from narrowbit._plan import Plan
+from narrowbit._plan.plan import schemes_in
+from narrowbit._quantize import QuantizationReport, quantize_with_report
 from narrowbit._quantize.assignment import assign
-from narrowbit._quantize.plan import schemes_in
 from narrowbit._quantize.request import (
     calibration_inputs,
     calibration_text,
@@ -31,14 +33,14 @@ from narrowbit._quantize.request import (
     explaining_failed_inputs,
     with_inputs,
 )
-from narrowbit._quantize.selection import Selection
+from narrowbit._selection.layers import Selection
 
 _JSON_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Conversion:
-    report: Report
+    report: QuantizationReport
     output: Path
     calibration: str
     streamed: bool
@@ -78,7 +80,7 @@ def convert(
     if attention is not None and attention not in ATTENTION_CHOICES:
         raise ValueError(f"--attention is {attention!r}, but must be int8")
     _check_format(format, schemes_in(scheme))
-    device = models.choose_device(device_name)
+    device = choose_device(device_name)
     text = calibration_text(calibration)
     source = Source(model_name)
     target = check_destination(output, force=force, source=source.name)

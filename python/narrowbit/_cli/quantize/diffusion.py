@@ -21,13 +21,14 @@ from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
 from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Plan, Report, quantize_with_report
+from narrowbit._plan import Plan
+from narrowbit._plan.plan_file import PLAN_FILE
+from narrowbit._quantize import QuantizationReport, quantize_with_report
 from narrowbit._quantize.calibration_data import static_scheme
-from narrowbit._quantize.plan_file import PLAN_FILE
 from narrowbit._quantize.request import explaining_failed_inputs, with_inputs
 
 # The report, whether it was streamed, and the bytes of weights before and after.
-Outcome = tuple[Report, bool, int, int]
+Outcome = tuple[QuantizationReport, bool, int, int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def convert_pipeline(job: Job, progress: Progress) -> Outcome:
     if obstacle:
         note(f"Loading the whole float pipeline, as it cannot be streamed: {obstacle}")
     if is_streamed := calls is None and not obstacle:
-        report: Report = stream.quantize(job.attention)
+        report: QuantizationReport = stream.quantize(job.attention)
         with _staged(job, report, str(stored.folder)) as folder:
             stream.write(folder, format=job.format, device=job.device, progress=progress)
     else:
@@ -79,7 +80,7 @@ def convert_pipeline(job: Job, progress: Progress) -> Outcome:
 
 
 @contextlib.contextmanager
-def _staged(job: Job, report: Report, source: str) -> Iterator[Path]:
+def _staged(job: Job, report: QuantizationReport, source: str) -> Iterator[Path]:
     with staged_checkpoint(job.target, force=job.force, source=source) as folder:
         if report.plan:
             report.plan.save(folder / PLAN_FILE)
@@ -88,7 +89,7 @@ def _staged(job: Job, report: Report, source: str) -> Iterator[Path]:
 
 def _in_memory(
     job: Job, stored: StoredPipeline, calls: list[Any] | None, progress: Progress
-) -> Report:
+) -> QuantizationReport:
     progress("Loading", 0, 0)
     pipeline = load(stored.folder)
     pipeline.set_progress_bar_config(disable=True)

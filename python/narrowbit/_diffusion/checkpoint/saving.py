@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from narrowbit import _checkpoint
 from narrowbit._attention.saved import saved_choice, saved_fields
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.origin import origin_of
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.saving import check_finite_parameters, staged_checkpoint
 from narrowbit._checkpoint.streaming.shards import write_shards
 from narrowbit._checkpoint.writing import block_of, files_of
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel, model_class
-from narrowbit._diffusion.components import is_pipeline, models_of, uncompiled
+from narrowbit._diffusion.components import is_pipeline, models_of
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.diffusers_models import check_plain, is_diffusers_model
-from narrowbit._quantize.remembered import write_plan
+from narrowbit._plan.remembered import write_plan
 
 # A shard passes through host memory whole.
 _SHARD_BYTES = 10**9

@@ -15,7 +15,6 @@ from diffusers.models.modeling_utils import ModelMixin
 from narrowbit._attention.saved import check_saved, take_choice
 from narrowbit._checkpoint import names, validation
 from narrowbit._checkpoint.contents import Contents, survey
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import (
     DTYPES,
     FLOATS,
@@ -27,7 +26,7 @@ from narrowbit._checkpoint.files import (
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.loading import switch_attention
 from narrowbit._checkpoint.placeholders import linear_layers
-from narrowbit._checkpoint.problems import about
+from narrowbit._checkpoint.problems import CheckpointError, about
 from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.diffusers_models import kept_in_fp32
 

@@ -11,7 +11,6 @@ import diffusers
 import torch
 import transformers
 
-from narrowbit._checkpoint.description import CheckpointError
 from narrowbit._checkpoint.files import Source, read_headers, read_json_object
 from narrowbit._checkpoint.preprocessing import check_edited_files
 from narrowbit._checkpoint.validation import check_float_tensors

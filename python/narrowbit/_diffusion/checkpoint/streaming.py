@@ -26,8 +26,8 @@ from narrowbit._diffusion.quantizing import Parts, quantize_parts, weights_of
 from narrowbit._diffusion.report import PipelineReport
 from narrowbit._diffusion.sources import INDEX
 from narrowbit._nn import Scheme
-from narrowbit._quantize import Plan
-from narrowbit._quantize.selection import Selection
+from narrowbit._plan import Plan
+from narrowbit._selection.layers import Selection
 
 # Published folders hold the same weights in several forms, of which one is enough.
 _OTHER_FORMS = ("*.bin", "*.bin.index*", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.h5")

@@ -13,6 +13,7 @@ from narrowbit._calibration.inputs import input_device
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.loading import read_config
+from narrowbit._device import choose_device
 from narrowbit._nn import Scheme
 from narrowbit._quality.layer_errors import scheme_name
 from narrowbit._quality.twins import copy_sharing
@@ -78,7 +79,7 @@ def common_device(name: str | None, contenders: list[Contender]) -> torch.device
     placed = [device for one in contenders if (device := one.device) is not None]
     if name is None and placed:
         return placed[0]
-    device = models.choose_device(name)
+    device = choose_device(name)
     for own in placed:
         if own.type != device.type or device.index not in (None, own.index):
             raise ValueError(f"a model is on {own}, and the gate does not move it to {device}")

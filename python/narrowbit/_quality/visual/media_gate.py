@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from narrowbit._calibration import Progress
-from narrowbit._checkpoint.models import choose_device
+from narrowbit._device import choose_device
 from narrowbit._quality.results import Case
 from narrowbit._quality.visual.frames import (
     Frames,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from narrowbit._api import load
-from narrowbit._checkpoint.models import choose_device
+from narrowbit._device import choose_device
 from narrowbit._diffusion import denoisers, is_pipeline
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import weights_of

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from narrowbit._nn import SCHEMES, Scheme, get_scheme
 from narrowbit._parsing import check_version, shown
-from narrowbit._quantize import plan_file
-from narrowbit._quantize.patterns import FLOAT, short_rules
-from narrowbit._quantize.plan_file import checked_list, checked_object
+from narrowbit._plan import plan_file
+from narrowbit._plan.plan_file import checked_list, checked_object
+from narrowbit._selection.patterns import FLOAT, short_rules
 
 VERSION = 1
 _UNMIXABLE = ("nf4", "fp4")

@@ -14,9 +14,9 @@ from narrowbit._nn.float_experts import experts_obstacle, is_float_experts
 from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
 from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
-from narrowbit._quantize.patterns import covers
-from narrowbit._quantize.sensitive import sensitive_modules
-from narrowbit._quantize.weight_readers import dtype_donors, weight_reader
+from narrowbit._selection.patterns import covers
+from narrowbit._selection.sensitive import sensitive_modules
+from narrowbit._selection.weight_readers import dtype_donors, weight_reader
 
 SKIPPED = "named in `skip`"
 OUTPUT_HEAD = "output head"

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from narrowbit._quantize.patterns import FLOAT, covers, literal
-from narrowbit._quantize.plan import Rule
-from narrowbit._quantize.report import abridged, by_reason
+from narrowbit._plan.plan import Rule
+from narrowbit._selection.listing import abridged, by_reason
+from narrowbit._selection.patterns import FLOAT, covers, literal
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from pathlib import Path
 from torch import nn
 
 from narrowbit._nn import QuantizedLinear
+from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.experts import QuantizedExperts
-from narrowbit._quantize.plan import Plan
-from narrowbit._quantize.plan_file import PLAN_FILE, as_text
+from narrowbit._plan.plan import Plan
+from narrowbit._plan.plan_file import PLAN_FILE, as_text
 
 _ATTRIBUTE = "_narrowbit_plan"
 
@@ -30,7 +31,7 @@ def remember_plan(
 
 def remember_files(holder: object, files: Mapping[str, bytes], models: Iterable[nn.Module]) -> None:
     """As bytes, so that a plan which this release cannot read is neither an error nor lost."""
-    vars(getattr(holder, "_orig_mod", holder))[_ATTRIBUTE] = files, quantized_count(models)
+    vars(uncompiled(holder))[_ATTRIBUTE] = files, quantized_count(models)
 
 
 def write_plan(holder: object, models: Iterable[nn.Module], folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""Which layers of a model can be quantized, and how people name them."""
