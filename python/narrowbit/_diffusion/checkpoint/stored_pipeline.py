@@ -13,6 +13,7 @@ import transformers
 
 from narrowbit._checkpoint.files import Source, read_headers, read_json_object
 from narrowbit._checkpoint.preprocessing import check_edited_files
+from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.validation import check_float_tensors
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel, model_class
 from narrowbit._diffusion.components import is_denoiser
