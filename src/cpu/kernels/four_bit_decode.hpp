@@ -35,6 +35,7 @@ struct FourBitRun {
     codes = values.codes + first_unit * kUnitBytes;
     phase = first_unit - (first << shift >> kUnitShift);
     const auto* bytes = static_cast<const std::uint8_t*>(values.scales) + first;
+    prefetch_scales(values, first + count, count);
     if (values.is_nested()) {
       read_nested(values, first, count, scales);
     } else if (values.format == FourBitFormat::Mxfp4) {
@@ -48,6 +49,14 @@ struct FourBitRun {
   }
 
  private:
+  // Callers come back for the run that follows, and hardware prefetch misses so slow a stream.
+  NARROWBIT_INLINE static void prefetch_scales(const FourBitValues& values, std::int64_t first,
+                                               std::int64_t count) {
+    const std::int64_t size = element_bytes(values.scale_dtype);
+    const auto* bytes = static_cast<const std::uint8_t*>(values.scales) + first * size;
+    for (std::int64_t at = 0; at < count * size + 64; at += 64) __builtin_prefetch(bytes + at);
+  }
+
   static void read_nested(const FourBitValues& values, std::int64_t first, std::int64_t count,
                           float* out) {
     const auto* codes = static_cast<const std::uint8_t*>(values.scales) + first;

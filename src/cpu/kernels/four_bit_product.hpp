@@ -65,9 +65,15 @@ class FourBitStreamer {
       : product_(product),
         values_(*product.four_bit),
         table_(values_.table),
-        unit_shift_(larger(values_.block_shift - kUnitShift, 0)) {
-    for (int lane = 0; lane < (4 << unit_shift_) + V::kLanes; ++lane) {
-      lane_blocks_[lane] = lane / 4 >> unit_shift_;
+        unit_shift_(larger(values_.block_shift - kUnitShift, 0)) {}
+
+  // Repeats each block's term for its units, which spares the inner loop all index arithmetic.
+  NARROWBIT_INLINE void spread(float* terms, std::int64_t phase, std::int64_t units) const {
+    // Backwards, so that no block's term is overwritten before it is read.
+    for (std::int64_t unit = round_up(units, V::kLanes); (unit -= V::kLanes) >= 0;) {
+      const auto place = static_cast<int>(phase + unit);
+      const Ints<V> blocks = (lane_indices<V>() + place % (1 << unit_shift_)) >> unit_shift_;
+      store(terms + unit, V::template look_up<V::kLanes>(terms + (place >> unit_shift_), blocks));
     }
   }
 
@@ -81,7 +87,11 @@ class FourBitStreamer {
         // Past the end, a band repeats the last row.
         const std::int64_t row =
             product_.first_column + smaller(column + i * band, product_.columns - 1);
-        runs_[i].read(values_, row * row_units + first, units);
+        FourBitRun<V>& run = runs_[i];
+        run.read(values_, row * row_units + first, units);
+        if (unit_shift_ == 0) continue;
+        spread(run.scales, run.phase, units);
+        if (values_.zero_points != nullptr) spread(run.zero_points, run.phase, units);
       }
       if constexpr (!Table::kPairs) {
         if (values_.zero_points != nullptr) {
@@ -114,11 +124,9 @@ class FourBitStreamer {
   void add_run(std::int64_t first_row, std::int64_t first_unit, std::int64_t units) {
     const std::int64_t a_stride = product_.a_stride;
     const Word* a = product_.a + first_row * a_stride + first_unit * (kUnit / kValuesPerWord);
-    const int shift = unit_shift_;
-    const std::int64_t block_mask = (1 << shift) - 1;
     constexpr bool kChainsAreHalves = Kind == Blocks::HalfUnits && !kLanesPartHalves;
-    // With few rows of narrow vectors, one chain of additions would leave a step waiting for it.
-    constexpr int kChains = kChainsAreHalves || (Rows <= 2 && V::kLanes < 16) ? 2 : 1;
+    // With few rows, one chain of additions would leave a step waiting for it.
+    constexpr int kChains = kChainsAreHalves || (Rows <= 2 && !Table::kPairs) ? 2 : 1;
     Floats<V> sums[Rows * kStreamColumns];
     const auto total = [&](int i) -> Floats<V>& {
       return totals_[first_row + i / kStreamColumns][i % kStreamColumns];
@@ -132,10 +140,8 @@ class FourBitStreamer {
 #pragma GCC unroll 4
       for (int column = 0; column < kStreamColumns; ++column) {
         const FourBitRun<V>& run = runs_[column];
-        const std::int64_t place = run.phase + unit;
-        const auto of_lanes = [&](const float* of_blocks) {
-          return V::template look_up<V::kLanes>(
-              of_blocks + (place >> shift), load<Ints<V>>(lane_blocks_ + 4 * (place & block_mask)));
+        const auto of_lanes = [&](const float* of_units) {
+          return V::template look_up<V::kLanes>(of_units + unit, lane_indices<V>() / 4);
         };
         const std::uint8_t* codes = run.codes + unit * kUnitBytes;
         __builtin_prefetch(codes + kStreamLookahead);
@@ -184,8 +190,6 @@ class FourBitStreamer {
   const FourBitValues& values_;
   const Table table_;
   const int unit_shift_;  // log2 of the units in a block
-  // From entry 4 * u on: the block of each lane, for a step that starts at unit u of block 0.
-  alignas(64) std::int32_t lane_blocks_[4 * kLargestBlock / kUnit + V::kLanes];
   FourBitRun<V> runs_[kStreamColumns];
   Floats<V> totals_[kMaxFourBitRows][kStreamColumns];
 };
