@@ -43,6 +43,7 @@ def _version(package: str) -> str:
 def _findings() -> Iterator[Row]:
     import torch
 
+    from narrowbit._cli.kernel_checks import check_kernels
     from narrowbit._library import native
 
     cpu, cuda = native.cpu_info(), native.cuda_info()
@@ -51,7 +52,7 @@ def _findings() -> Iterator[Row]:
     capped = cpu["active_isa"] != cpu["best_isa"]
     cap = f" (NARROWBIT_CPU_ISA caps it; {cpu['best_isa']} is available)" if capped else ""
     yield "cpu", f"{cpu['active_isa']}{cap}, {cpu['threads']} thread(s)"
-    yield "cpu check", _check_linear("cpu")
+    yield from (("cpu check", outcome) for outcome in check_kernels("cpu"))
 
     torch_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not cuda["devices"]:
@@ -60,13 +61,13 @@ def _findings() -> Iterator[Row]:
         capability = f"compute capability {gpu['compute_capability'] / 10}"
         driver = f"driver for CUDA {_cuda_version(cuda['driver_version'])}"
         yield f"cuda:{index}", f"{gpu['name']}, {capability}, {driver}, kernels: {gpu['path']}"
+        label = f"cuda:{index} check"
         if gpu["path"] == "unsupported":
-            outcome = "skipped: the kernels need compute capability 8.0 or newer"
+            yield label, "skipped: the kernels need compute capability 8.0 or newer"
         elif index >= torch_gpus:
-            outcome = "skipped: PyTorch cannot use this GPU; install its build for your driver"
+            yield label, "skipped: PyTorch cannot use this GPU; install its build for your driver"
         else:
-            outcome = _check_linear(f"cuda:{index}")
-        yield f"cuda:{index} check", outcome
+            yield from ((label, outcome) for outcome in check_kernels(f"cuda:{index}"))
 
 
 def _cuda_version(number: int) -> str:
@@ -79,21 +80,6 @@ def _why_no_gpu(cuda: Any, torch_gpus: int) -> str:
     if torch_gpus:
         return f"PyTorch finds {torch_gpus}; for CUDA kernels, put nvcc on PATH and {_REBUILD}"
     return "none found"
-
-
-def _check_linear(device: str) -> str:
-    """Runs an int8 layer on integers whose scales are 1, so that the result is known exactly."""
-    import torch
-
-    from narrowbit import ops
-
-    weight = (torch.arange(64 * 256).reshape(64, 256) * 37 % 255 - 127).float()
-    weight[:, 0] = 127
-    codes, scales = ops.quantize_weight(weight.to(device))
-    output = ops.linear(weight[:8].to(device), codes, scales).cpu()
-    if not torch.equal(output.long(), weight[:8].long() @ weight.long().T):
-        raise RuntimeError(f"an int8 layer gives a wrong result on {device}")
-    return f"passed, with {ops.linear_kernel(weight[:8].to(device), codes, scales)}"
 
 
 def _fix(error: Exception) -> str:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from narrowbit import ops
 from narrowbit._library import native
@@ -41,15 +42,29 @@ def test_doctor(run):
     outcome = run("doctor")
     assert outcome.status == 0
     assert f"cpu           {native.cpu_info()['active_isa']}" in outcome.out
-    assert "cpu check     passed" in outcome.out
+    for family in ("int8", "fp8", "nf4", "int4", "attention"):
+        assert f"cpu check     {family} passed" in outcome.out
 
 
-def test_doctor_notices_a_wrong_result(run, monkeypatch):
-    linear = ops.linear
-    monkeypatch.setattr(ops, "linear", lambda *arguments: linear(*arguments) + 1)
+@pytest.mark.parametrize(
+    ("operation", "dtype", "factor", "family"),
+    [
+        ("linear", torch.float32, 1.000001, "int8"),
+        ("linear", torch.bfloat16, 1.1, "fp8"),
+        ("linear_4bit", torch.bfloat16, 1.2, "nf4"),
+        ("attention", torch.bfloat16, torch.nan, "attention"),
+    ],
+)
+def test_doctor_notices_a_wrong_result(run, monkeypatch, operation, dtype, factor, family):
+    sound = getattr(ops, operation)
+
+    def damaged(*operands):
+        return sound(*operands) * (factor if operands[0].dtype == dtype else 1)
+
+    monkeypatch.setattr(ops, operation, damaged)
     outcome = run("doctor")
     assert outcome.status == 1
-    assert "wrong result on cpu" in outcome.out
+    assert f"{family} gives a wrong result on cpu" in outcome.out
 
 
 @pytest.mark.parametrize(
