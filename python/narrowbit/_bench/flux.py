@@ -137,11 +137,11 @@ def _row(step: _Step, eager: _Step, fastest: _Step) -> dict[str, Cell]:
         "ms": step.milliseconds,
         "x faster": fastest.milliseconds / step.milliseconds,
         "first call, extra s": "-" if step.extra_seconds is None else step.extra_seconds,
-        "weights GiB": step.weight_bytes / 2**30,
+        "weights GB": step.weight_bytes / 1e9,
     }
     if step.peak_bytes and eager.peak_bytes:
         saving = 1 - step.peak_bytes / eager.peak_bytes
-        row |= {"peak GiB": step.peak_bytes / 2**30, "% less peak": 100 * saving}
+        row |= {"peak GB": step.peak_bytes / 1e9, "% less peak": 100 * saving}
     plain = step.unoptimized
     return row | {
         "relative error": relative_error(step.output, eager.output),

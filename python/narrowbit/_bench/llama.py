@@ -184,8 +184,8 @@ def _rate(batch: int) -> str:
 
 
 def _memory(work: Workload, peak: int | None) -> dict[str, Cell]:
-    weights: dict[str, Cell] = {"weights GiB": work.model.get_memory_footprint() / 2**30}
-    return weights | {"peak GiB": peak / 2**30} if peak else weights
+    weights: dict[str, Cell] = {"weights GB": work.model.get_memory_footprint() / 1e9}
+    return weights | {"peak GB": peak / 1e9} if peak else weights
 
 
 def _with_ratios(
@@ -197,8 +197,8 @@ def _with_ratios(
         rate = _rate(batch)
         cells[rate] = row.get(rate, "-")
         cells[f"batch {batch}, x faster"] = _ratio(row.get(rate), decoding[rate])
-    names = ["first call, extra s", "weights GiB"]
-    names += ["peak GiB", "peak over unoptimized"] if "peak GiB" in prefill else []
+    names = ["first call, extra s", "weights GB"]
+    names += ["peak GB", "peak over unoptimized"] if "peak GB" in prefill else []
     return cells | {name: row.get(name, "-") for name in names}
 
 

@@ -27,9 +27,7 @@ def tables(schemes: Sequence[Scheme]) -> Iterator[Table]:
     float_bytes = model.get_memory_footprint()
     blocks = model.model.layers
     layers = {name: m for name, m in blocks.named_modules() if isinstance(m, torch.nn.Linear)}
-    table = Table(
-        f"Llama-3.1-8B, every parameter and buffer ({float_bytes / 2**30:.2f} GiB in fp16)"
-    )
+    table = Table(f"Llama-3.1-8B, every parameter and buffer ({float_bytes / 1e9:.2f} GB in fp16)")
     for scheme in schemes:
         for name, layer in layers.items():
             sizes = layer.in_features, layer.out_features
@@ -39,6 +37,6 @@ def tables(schemes: Sequence[Scheme]) -> Iterator[Table]:
             blocks.set_submodule(name, quantized)
         ours = model.get_memory_footprint()
         table.rows.append(
-            {"scheme": scheme.name, "GiB": ours / 2**30, "x smaller": float_bytes / ours}
+            {"scheme": scheme.name, "GB": ours / 1e9, "x smaller": float_bytes / ours}
         )
     yield table

@@ -113,7 +113,7 @@ def _float_results(
     for path in _FLOAT_PATHS:
         floats.config._experts_implementation = path
         if path == "batched_mm" and routed_bytes > _room(tokens.device):
-            why = f"it would copy {routed_bytes / 2**30:.1f} GiB of weights"
+            why = f"it would copy {routed_bytes / 1e9:.1f} GB of weights"
         else:
             try:
                 yield f"transformers {path}", _measure(floats, inputs)

@@ -150,8 +150,8 @@ def bench(
 def _all_families(lists: Lists) -> list[str]:
     """A family sits out for a scheme that it cannot take, and for shapes of weights."""
     sits_out = {
-        "flux": True,  # it needs diffusers, and 32 GiB on a GPU
-        "llama": True,  # it needs 20 GiB on a GPU, and minutes to compile its baselines
+        "flux": True,  # it needs diffusers, and 35 GB on a GPU
+        "llama": True,  # it needs 22 GB on a GPU, and minutes to compile its baselines
         "4bit": not all(scheme.packing for scheme in _schemes("4bit", lists)),
         "attention": "--shape" in lists,
         "moe": "--shape" in lists or any(s.activations == "static" for s in _schemes("moe", lists)),

@@ -34,7 +34,7 @@ def _read_size(value: Any) -> int | None:
 
 _OWN_OPTIONS = {
     "goal": gate_options.one_of(("size", "speed")),
-    "max_size": Values("a size with its unit, such as 150MB or 4.5GiB", _read_size),
+    "max_size": Values("a size with its unit, such as 150MB or 4.5GB", _read_size),
     "schemes": gate_options.one_or_more(
         gate_options.one_of(name for name in LAYER_SCHEMES if name != FLOAT)
     ),

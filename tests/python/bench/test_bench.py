@@ -135,7 +135,7 @@ def test_memory_counts_int4s_scales_in_16_bits(capsys):
     [[nf4, int4]] = tables(capsys, "memory", "--scheme", "nf4", "int4")
     quantized, others = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128256 * 4096 + 65 * 4096
     for row, bits in ((nf4, 4 + 8 / 64 + 32 / 64 / 256), (int4, 4 + 16 / 128)):
-        assert row["GiB"] == pytest.approx((quantized * bits / 8 + 2 * others) / 2**30, rel=1e-4)
+        assert row["GB"] == pytest.approx((quantized * bits / 8 + 2 * others) / 1e9, rel=1e-4)
 
 
 def test_sizes_beyond_memory_exit_2(capsys, device):
@@ -145,7 +145,7 @@ def test_sizes_beyond_memory_exit_2(capsys, device):
 
 def test_memory_prints_markdown(capsys):
     assert main(["bench", "memory", "--scheme", "int8"]) == 0
-    assert "| scheme | GiB | x smaller |\n| --- | --- | --- |\n| int8 | 8.46 | 1.77 |" in (
+    assert "| scheme | GB | x smaller |\n| --- | --- | --- |\n| int8 | 9.09 | 1.77 |" in (
         capsys.readouterr().out
     )
 

@@ -118,7 +118,7 @@ def test_bench_llama(run, flags, rows, device, monkeypatch):
     rate = "tokens/s at batch 16"
     floats = [row[rate] for row in table["rows"] if "optimized" not in row["model"]]
     assert last["batch 16, x faster"] == last[rate] / max(one for one in floats if one != "-")
-    assert ("peak GiB" in first) == (torch.device(device).type == "cuda")
+    assert ("peak GB" in first) == (torch.device(device).type == "cuda")
 
 
 @pytest.mark.parametrize(

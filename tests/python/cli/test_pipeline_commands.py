@@ -230,7 +230,7 @@ def test_bench_flux(run, device, monkeypatch):
     names = ["fp8", "fp8, int8 attention", "int8", "int8, int8 attention"]
     assert [row["model"] for row in ours[::2]] == names
     assert [row["model"] for row in ours[1::2]] == [f"{name}, optimized" for name in names]
-    assert all(row["weights GiB"] < plain["weights GiB"] for row in ours)
+    assert all(row["weights GB"] < plain["weights GB"] for row in ours)
     assert all(0 < row["relative error"] < 0.05 for row in ours)
     assert all(0 < row["against unoptimized"] < 0.05 for row in ours[1::2])
     assert len({row["relative error"] for row in ours[::2]}) == 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from narrowbit._quality.reports import wording
-from narrowbit._quality.reports.wording import figure, memory
+from narrowbit._quality.reports.wording import figure
 from narrowbit._quality.results import Case, LayerError, Metric, Sample
 
 # A name is the user's text. A label is ours.
@@ -57,13 +57,12 @@ def metric_table(case: Case) -> Table:
 
 
 def cost_table(case: Case) -> Table:
-    weights = wording.size if case.tuning else memory  # a plan's size has one unit throughout
     columns = [
         (
             f"{cost.seconds:.{2 if cost.seconds >= 1 else 3}f} s",
             "" if cost.tokens_per_second is None else f"{cost.tokens_per_second:.1f}",
-            memory(cost.peak_bytes),
-            weights(cost.weight_bytes),
+            wording.size(cost.peak_bytes),
+            wording.size(cost.weight_bytes),
         )
         if cost
         else ("",) * 4

@@ -57,7 +57,7 @@ def value_of(metric: Metric) -> str:
 
 
 def size(count: float | None, decimals: int | None = None) -> str:
-    """In GB or MB, as a budget is given, and by default to at least three digits."""
+    """By default to at least three digits."""
     if count is None or not math.isfinite(count):
         return figure(count)
     return format_bytes(count, decimals or (2 if count < 10 * byte_unit(count)[1] else 1))
@@ -67,15 +67,6 @@ def duration(seconds: float | None) -> str:
     if seconds is None or not math.isfinite(seconds):
         return figure(seconds)
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.4g} ms"
-
-
-def memory(count: int | None) -> str:
-    if count is None:
-        return ""
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
-        if count >= size:
-            return f"{count / size:.2f} {unit}"
-    return f"{count / 2**10:.2f} KiB"
 
 
 def setting(value: Setting) -> str:

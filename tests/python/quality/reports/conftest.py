@@ -10,7 +10,7 @@ from narrowbit._quality.reports import Report
 from narrowbit._quality.results import Case, Cost, LayerError, Metric, Passage, Sample
 from narrowbit._quality.tuning_results import PlanPoint, Sensitivity, Tuning
 
-GIB = 2**30
+GB = 10**9
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def text_case():
             Metric("top1_agreement", "Top-1 agreement", 0.9412, (0.9305, 0.9533)),
         ),
         settings={"device": "cpu", "seed": 1729, "tokens": 8192},
-        reference_cost=Cost(12.5, 4 * GIB, 2 * GIB, 655.4),
-        candidate_cost=Cost(5.0, 3 * GIB, GIB, 1638.4),
+        reference_cost=Cost(12.5, 4 * GB, 2 * GB, 655.4),
+        candidate_cost=Cost(5.0, 3 * GB, GB, 1638.4),
         passages=(Passage("The capital of", (" France", " is", " Paris"), (0.001, 0.05, 1.75)),),
         layers=tuple(LayerError(f"layers.{i}.mlp", "int8", 0.01 * (i + 1)) for i in range(5)),
     )
@@ -46,8 +46,8 @@ def image_case():
             Metric("psnr", "PSNR (dB)", 24.5, (20.25, 28.75), worst=20.25),
         ),
         settings={"device": "cpu", "seeds": [42, 143], "backbone": "alexnet"},
-        reference_cost=Cost(2.0, 32 * GIB, 22 * GIB),
-        candidate_cost=Cost(2.5, 20 * GIB, 14 * GIB),
+        reference_cost=Cost(2.0, 32 * GB, 22 * GB),
+        candidate_cost=Cost(2.5, 20 * GB, 14 * GB),
         samples=(
             Sample("a cup of coffee", 42, {"lpips": 0.125, "psnr": 28.75}, (), *pictures[:2]),
             Sample("a red fox", 143, {"lpips": 0.4, "psnr": 20.25}, (), *pictures[2:]),

@@ -97,7 +97,7 @@ def test_markdown_has_real_tables(suite, saved, from_markdown):
     rows = [[cell.text for cell in row.children] for row in document.all("tr")]
     assert document.all("h2")[0].text == "Quality gate: FAIL"
     assert ["fp8_flux", "LPIPS", "0.2625", "0.2", "38%", "FAIL"] in rows
-    assert ["Peak memory", "32.00 GiB", "20.00 GiB", "38% less"] in rows
+    assert ["Peak memory", "32.0 GB", "20.0 GB", "38% less"] in rows
     assert ["a red fox", "143", "0.4000", "20.25"] in rows
 
 

@@ -44,15 +44,15 @@ def test_the_table_holds_the_figures_and_the_savings(text_case):
     table = rows(Report([text_case]))
     assert ["KL mean", "0.0123", "0.0101 to 0.0152", "1.7500", "0.05", "PASS"] in table
     assert ["Time", "12.50 s", "5.00 s", "2.50x the speed"] in table
-    assert ["Peak memory", "4.00 GiB", "3.00 GiB", "25% less"] in table
-    assert ["Weights", "2.00 GiB", "1.00 GiB", "50% less"] in table
+    assert ["Peak memory", "4.00 GB", "3.00 GB", "25% less"] in table
+    assert ["Weights", "2.00 GB", "1.00 GB", "50% less"] in table
     assert table[-1] == ["1 of 1 case passed: PASS"]
 
 
 def test_a_loss_is_not_called_a_saving_and_what_is_unknown_is_left_out(text_case):
-    costs = {"reference_cost": Cost(0.0, None, 2**20), "candidate_cost": Cost(1.0, None, 3 * 2**19)}
+    costs = {"reference_cost": Cost(0.0, None, 10**6), "candidate_cost": Cost(1.0, None, 1_500_000)}
     table = rows(Report([dataclasses.replace(text_case, **costs)]))
-    assert ["Weights", "1.00 MiB", "1.50 MiB", "50% more"] in table
+    assert ["Weights", "1.00 MB", "1.50 MB", "50% more"] in table
     assert ["Time", "0.000 s", "1.00 s"] in table
     assert not any(row[0] in ("Peak memory", "Tokens/s") for row in table)
 

@@ -34,8 +34,8 @@ def test_the_terminal_sums_up_the_plan(tuned_case):
         "model.layers.2.self_attn.{q_proj,k_proj,v_proj} 0.0100 0.000100 int4",
         "lm_head 0.00500 float",
     ]
-    assert "Weights 2.15 GB 1.07 GB 50% less" in shown
-    assert "Peak memory 4.00 GiB 3.00 GiB 25% less" in shown
+    assert "Weights 2.00 GB 1.00 GB 50% less" in shown
+    assert "Peak memory 4.00 GB 3.00 GB 25% less" in shown
     assert shown[-1].endswith("PASS")
 
 
