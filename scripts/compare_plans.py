@@ -20,7 +20,7 @@ from narrowbit._calibration import study_model, text_windows
 from narrowbit._calibration.outliers import fused_groups
 from narrowbit._nn import SCHEMES
 from narrowbit._plan.plan import plan_for
-from narrowbit._quality.language.contenders import twin_of
+from narrowbit._quality.language.quantization import twin_of
 from narrowbit._quantize import plan_candidates, quantize_with_report
 from narrowbit._text_file import read_text
 

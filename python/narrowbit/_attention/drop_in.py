@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 from narrowbit import ops
-from narrowbit._attention import profitable
+from narrowbit._attention import forcing, profitable
 from narrowbit.ops._arguments import FLOAT_DTYPES
 
 MAX_HEAD_SIZE = 256
@@ -64,7 +64,7 @@ def try_attention(
     pays = force or profitable.is_faster(
         query, key, value, mask, dtype, is_causal, mask_has_runs=mask_has_runs
     )
-    if not (pays or profitable.is_forced()):
+    if not (pays or forcing.is_forced()):
         return _decline("8 bits would be slower")
     if reason := _why_not_these_tensors(query, key, value, mask) or _why_not_these_options(
         mask, dropout, is_causal, scale, grouped
@@ -88,6 +88,7 @@ def try_attention(
         shapes = list(query.shape), list(key.shape)
         _log.debug("attention %s x %s: %s", *shapes, ops.attention_kernel(*operands))
     out = ops.attention(*operands, scale=scale, causal="top-left" if is_causal else None)
+    forcing.note_run()
     rank = max(query.dim(), key.dim(), value.dim())
     return out if rank == 4 else out.view((*leading, *out.shape[2:])[-rank:])
 
@@ -97,6 +98,7 @@ def _is_logging() -> bool:
 
 
 def _decline(reason: str) -> Tensor | None:
+    forcing.note_refusal(reason)
     if _is_logging():
         _log.debug("attention: PyTorch's, as %s", reason)
     return None

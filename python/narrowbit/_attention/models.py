@@ -108,5 +108,14 @@ def switch(model: nn.Module, names: Collection[str] | None = None) -> None:
                 config._attn_implementation = IMPLEMENTATION
 
 
+def is_switched(model: nn.Module) -> bool:
+    """Whether any of its modules has our attention."""
+    return any(
+        diffusion.is_redirected(own)
+        or (single_modules.is_attention(own) and single_modules.is_switched(own))
+        for own in model.modules()
+    )
+
+
 def pretrained_parts(model: nn.Module) -> list[Any]:
     return [part for part in model.modules() if hasattr(type(part), "set_attn_implementation")]

@@ -1,6 +1,5 @@
 """Where 8-bit attention, with its quantization, is faster than PyTorch's."""
 
-import os
 from typing import TypeVar, cast
 
 import torch
@@ -9,19 +8,11 @@ from torch import Tensor
 from narrowbit._attention import hopper_times
 from narrowbit._library import native
 
-_VARIABLE = "NARROWBIT_ATTENTION_PATH"
 _Function = TypeVar("_Function")
 
 
 def _constant_when_compiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.assume_constant_result(function))
-
-
-def is_forced() -> bool:
-    path = os.environ.get(_VARIABLE)
-    if path and path != "int8":
-        raise ValueError(f"{_VARIABLE} is {path!r}, but needs to be int8 or unset")
-    return bool(path)
 
 
 def is_faster(

@@ -29,6 +29,7 @@ def gate(
             f"In place of CANDIDATE: the reference, quantized to {shared.SCHEME_NAMES}.",
         ),
     ] = None,
+    plan: shared.PlanFile = None,
     calibration: shared.Calibration = None,
     skip: shared.Skip = None,
     include: shared.Include = None,
@@ -86,7 +87,7 @@ def gate(
     from narrowbit._quality.options import OPTIONS
 
     paths = reports or []
-    check_report_paths(paths, text, prompt_file, calibration)
+    check_report_paths(paths, text, prompt_file, calibration, plan)
     given = {name: value for name, value in arguments.items() if name in OPTIONS}
     save = functools.partial(save_report, paths=paths)
     try:

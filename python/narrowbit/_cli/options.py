@@ -51,6 +51,15 @@ Device = Annotated[
 ]
 AsJson = Annotated[bool, option("json", None, "Print the result as JSON.")]
 
+PlanFile = Annotated[
+    str | None,
+    option(
+        "plan",
+        "FILE",
+        "In place of --scheme: a plan with a scheme for each layer, or a checkpoint that holds "
+        "one. By default it is calibrated as it records.",
+    ),
+]
 Calibration = Annotated[
     str | None,
     option(

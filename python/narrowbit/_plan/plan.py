@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from narrowbit._nn import SCHEMES, Scheme, get_scheme
 from narrowbit._parsing import check_version, shown
@@ -119,20 +119,23 @@ SchemeOrPlan = str | Scheme | Plan | Mapping[str, Any] | os.PathLike[str]
 
 def scheme_or_plan(given: SchemeOrPlan, **choices: object) -> Scheme | Plan:
     """`choices` are the options that a plan leaves no room for."""
-    if isinstance(given, Mapping):
-        given = Plan.from_dict(given)
-    elif isinstance(given, os.PathLike) or (isinstance(given, str) and is_json_name(given)):
-        given = Plan.load(given)
-    if not isinstance(given, Plan):
-        return get_scheme(given)
+    if not names_plan(given):
+        return get_scheme(cast(str | Scheme, given))
     for option, value in choices.items():
         if value:
             raise ValueError(f"quantize: `{option}` cannot go with a plan; say it in the plan")
-    return given
+    return as_plan(given)
 
 
-def is_json_name(name: str) -> bool:
-    return name.lower().endswith(".json")
+def names_plan(given: object) -> bool:
+    is_json_name = isinstance(given, str) and given.lower().endswith(".json")
+    return is_json_name or isinstance(given, Plan | Mapping | os.PathLike)
+
+
+def as_plan(given: Any) -> Plan:
+    if isinstance(given, Mapping):
+        return Plan.from_dict(given)
+    return given if isinstance(given, Plan) else Plan.load(given)
 
 
 def schemes_in(scheme: Scheme | Plan) -> list[Scheme]:

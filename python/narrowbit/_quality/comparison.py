@@ -12,6 +12,7 @@ from narrowbit._checkpoint.models import quiet_transformers
 from narrowbit._diffusion import is_pipeline, source_kind
 from narrowbit._diffusion.calibration_file import prompt_lines
 from narrowbit._diffusion.quiet import quiet_diffusers
+from narrowbit._plan.plan import as_plan
 from narrowbit._quality import visual
 from narrowbit._quality.language.gate import gate_language
 from narrowbit._quality.options import Kind, Spelling, check_candidate, check_kind, checked_options
@@ -31,6 +32,8 @@ def compare(
         raise ValueError(f"the gate compares two of a kind, not {kind} with {other}")
     check_kind([kind], options, spell)
     check_distinct(reference, candidate)
+    if "plan" in options:
+        options["scheme"] = as_plan(options.pop("plan"))
     if "limit" in given:
         options["max_kl" if kind == "language models" else "max_lpips"] = given["limit"]
     if kind == "language models":

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from narrowbit._calibration import Progress
+from narrowbit._plan.plan import Plan, names_plan
 from narrowbit._quality import suite
 from narrowbit._quality.comparison import compare
 from narrowbit._quality.options import OPTIONS, Spelling, checked_options
@@ -25,7 +26,7 @@ def gate(
     reference: Any,
     candidate: Any = None,
     *,
-    scheme: str | None = None,
+    scheme: _File | Plan | Mapping[str, Any] | None = None,
     calibration: _File | Iterable[Any] | None = None,
     skip: Sequence[str] | None = None,
     include: Sequence[str] | None = None,
@@ -56,7 +57,7 @@ def gate(
     value_range: tuple[float, float] | None = None,
     select: str | Sequence[str] = (),
 ) -> Report:
-    """Compares `candidate`, or `reference` quantized to `scheme`, with `reference`.
+    """Compares `reference` with `candidate`, or with itself in `scheme`: a name or a plan.
 
     The two are causal language models, diffusion pipelines, images or clips: objects, which are
     left as they were, or paths or hub ids. The report is true if the candidate is within the
@@ -68,6 +69,8 @@ def gate(
     `select` picks cases; a case that cannot run fails, with the cause in its `error`.
     """
     given = {name: value for name, value in locals().items() if name in OPTIONS}
+    if names_plan(scheme):
+        given["plan"] = given.pop("scheme")
     patterns = [select] if isinstance(select, str) else select
     return run_gate(reference, candidate, given, patterns, suite.spell, lambda *_: None)
 
@@ -114,7 +117,8 @@ def _not_run(case: suite.SuiteCase, cause: str) -> Case:
         "language models" not in OPTIONS[key][0] for key in case.options.keys() & OPTIONS
     )
     task: Any = case.options.get("task") or ("image" if is_visual else "text")
-    candidate = case.candidate or f"{case.model} in {case.options['scheme']}"
+    scheme = case.options.get("scheme") or case.options.get("plan")
+    candidate = case.candidate or f"{case.model} in {scheme}"
     return Case(case.id, task, case.model, candidate, error=cause)
 
 

@@ -12,6 +12,7 @@ import torch
 
 from narrowbit._attention.models import CHOICES as ATTENTION_CHOICES
 from narrowbit._nn import SCHEMES
+from narrowbit._plan import Plan
 from narrowbit._quality.language.windows import SHORTEST
 
 Kind = Literal["language models", "pipelines", "images or clips"]
@@ -100,6 +101,7 @@ _SWITCH = _instance("true or false", bool)
 
 OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
     "scheme": (_MODELS, one_of(SCHEMES)),
+    "plan": (_MODELS, _instance("a plan or its path", str, os.PathLike, Mapping, Plan)),
     "calibration": (_MODELS, Values("a path, self or none", _read_calibration)),
     "skip": (_MODELS, _STRINGS),
     "include": (_MODELS, _STRINGS),
@@ -153,12 +155,25 @@ def without_switched_off(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_candidate(has_candidate: bool, options: Mapping[str, Any], spell: Spelling) -> None:
-    if has_candidate == ("scheme" in options):
-        end = ", not both" if has_candidate else ""
-        raise ValueError(f"give a candidate or {spell('scheme')}{end}")
+    given = ["a candidate"] * has_candidate
+    given += [spell(name) for name in ("scheme", "plan") if name in options]
+    if not given:
+        raise ValueError(f"give a candidate or {spell('scheme')}")
+    if len(given) > 1:
+        raise ValueError(f"give {given[0]} or {given[1]}, not both")
     for name in ("calibration", "skip", "include", "attention"):
         if name in options and has_candidate:
             raise ValueError(f"{spell(name)} goes with {spell('scheme')}, not with a candidate")
+        if name in options and name != "calibration" and "plan" in options:
+            raise ValueError(f"{spell(name)} cannot go with a plan; say it in the plan")
+
+
+def scheme_label(scheme: str | Plan) -> str:
+    return scheme.origin if isinstance(scheme, Plan) else scheme
+
+
+def scheme_setting(scheme: str | Plan) -> dict[str, str]:
+    return {"plan" if isinstance(scheme, Plan) else "scheme": scheme_label(scheme)}
 
 
 def check_kind(kinds: Iterable[Kind], options: Mapping[str, Any], spell: Spelling) -> None:

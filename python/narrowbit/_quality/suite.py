@@ -18,9 +18,9 @@ _UNSTATED_VERSION = 1
 _NAMES = ("id", "model", "candidate")
 _LIMITS = ("limit", "max_kl", "max_lpips")
 # To give one of a group replaces all of it.
-_GROUPS = (_LIMITS, ("prompts", "prompt_file"))
+_GROUPS = (_LIMITS, ("prompts", "prompt_file"), ("scheme", "plan"))
 _KEYS = (*_NAMES, "limit", *(name for name in gate_options.OPTIONS if name != "tokenizer"))
-_FILES = ("text", "prompt_file", "calibration")
+_FILES = ("text", "prompt_file", "calibration", "plan")
 _FOLDERS_OR_HUB_IDS = ("model", "candidate", "backbone_weights")
 
 

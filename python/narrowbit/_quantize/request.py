@@ -31,16 +31,14 @@ def checked_scheme(name: str, calibration: str | None) -> Scheme:
     return SCHEMES[name]
 
 
-def checked_plan(file: str, calibration: str | None) -> tuple[Plan, str]:
+def checked_plan(plan: Plan, calibration: str | None) -> tuple[Plan, str]:
     """The plan, naming the data that it will get, and that data as `--calibration` spells it."""
-    plan = Plan.load(file)
     _check_calibration(plan, calibration)
     if calibration == "none":
-        return replace(plan, calibration=None), calibration
+        return replace(plan, calibration=None, inputs=None), calibration
     if calibration is not None:
-        return with_source(
-            plan, "self" if calibration == "self" else Path(calibration)
-        ), calibration
+        source = calibration if calibration == "self" else Path(calibration)
+        return with_source(plan, source), calibration
     if data := recorded_data(plan, "give --calibration FILE, self or none"):
         return plan, source_name(data)
     if static := static_scheme(plan):
@@ -68,7 +66,9 @@ def calibration_text(calibration: str | None) -> str | None:
     return file_text(calibration)
 
 
-def default_calibration(model: PreTrainedModel, scheme: Scheme) -> str:
+def default_calibration(model: PreTrainedModel, scheme: Scheme | Plan) -> str:
+    if isinstance(scheme, Plan):  # `checked_plan` names any data that it records
+        return "none"
     is_static = scheme.activations == "static"
     if models.writes_text(model) and not model.config.is_encoder_decoder:
         return "self" if is_static or scheme.activations == "token" else "none"

@@ -20,9 +20,10 @@ from narrowbit._checkpoint.preprocessing import add_preprocessing
 from narrowbit._checkpoint.saving import save_with
 from narrowbit._plan import Plan
 from narrowbit._quality.language import scoring
-from narrowbit._quality.language.contenders import Contender, common_device, twin_of
+from narrowbit._quality.language.contenders import Contender, common_device
 from narrowbit._quality.language.gate import judge
 from narrowbit._quality.language.material import Material
+from narrowbit._quality.language.quantization import twin_of
 from narrowbit._quality.language.windows import SHORTEST, scored_logits, scored_tokens
 from narrowbit._quality.perplexity import from_loss
 from narrowbit._quality.results import Case

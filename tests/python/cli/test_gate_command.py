@@ -3,13 +3,15 @@
 import errno
 import json
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
 import narrowbit
 from narrowbit._quality.language import scoring
-from tiny_models import tiny_tokenizer
+from plans.support import plan_of
+from tiny_models import tiny_tokenizer, token_ids
 
 TEXT = "".join(f"Café {number} has {number**2} seats. \n" for number in range(40))
 
@@ -18,6 +20,13 @@ TEXT = "".join(f"Café {number} has {number**2} seats. \n" for number in range(4
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def plan(text):
+    content = plan_of({"mlp": "int4", "*": "int8"}, calibration={"source": text.name})
+    text.with_name("plan.json").write_text(json.dumps(content))
+    return text.with_name("plan.json")
 
 
 def figures(outcome):
@@ -55,17 +64,44 @@ def test_json_without_a_text(run, models, device):
         ["--scheme", "int8", "--calibration", "none", "--skip", "down_proj"],
         ["--scheme", "int8-static", "--calibration", "TEXT"],
         ["--scheme", "nf4"],
+        ["--plan", "PLAN"],
+        ["--plan", "PLAN", "--calibration", "none"],
     ],
     ids=" ".join,
 )
-def test_a_scheme_scores_what_quantize_writes(run, models, text, tmp_path, choices, device):
-    choices = [text if word == "TEXT" else word for word in choices]
+def test_a_scheme_scores_what_quantize_writes(run, models, text, plan, tmp_path, choices, device):
+    choices = [{"TEXT": text, "PLAN": plan}.get(word, word) for word in choices]
     model, written = models / "chat", tmp_path / "written"
     assert run("quantize", model, *choices, "-o", written, "--device", device).status == 0
     options = "--text", text, "--json", "--device", device
     direct = figures(run("gate", model, *choices, *options))
     assert direct == figures(run("gate", model, written, *options))
     assert direct[0]["kl_mean"]["value"] > 0
+
+
+def test_a_plan_in_python_and_in_a_suite(models, text, plan):
+    model, suite = models / "llama", plan.with_name("suite.toml")
+    suite.write_text(
+        f"[defaults]\nscheme = 'nf4'\n[[case]]\nid = 'a'\nmodel = '{model}'\nplan = 'plan.json'",
+        encoding="utf-8",
+    )
+    candidate = narrowbit.quantize(narrowbit.load(model), plan)
+    expected = narrowbit.gate(model, candidate, text=text)["kl_mean"]
+    options = {"text": text, "optimize": False}
+    for given in (plan, str(plan), narrowbit.Plan.load(plan)):
+        report = narrowbit.gate(model, scheme=given, **options)
+        assert (report["kl_mean"], report.cases[0].settings["plan"]) == (expected, str(plan))
+    assert narrowbit.gate(suite, **options)["kl_mean"] == expected
+
+
+def test_a_plan_that_holds_its_inputs(models, text):
+    inputs = [token_ids(2, 16)]
+    plan = narrowbit.Plan.from_dict(plan_of({"*": "int8-static"}, calibration={"source": "inputs"}))
+    with pytest.raises(ValueError, match="inputs that it does not hold"):
+        narrowbit.gate(models / "llama", scheme=plan, text=text)
+    held = narrowbit.gate(models / "llama", scheme=replace(plan, inputs=inputs), text=text)
+    given = narrowbit.gate(models / "llama", scheme=plan, calibration=inputs, text=text)
+    assert held["kl_mean"] == given["kl_mean"] > 0
 
 
 def test_a_text_is_scored_as_written_in_any_encoding(run, models, text):
@@ -115,6 +151,9 @@ def test_different_tokenizers(run, models, tmp_path, change, cause):
         ("llama ./absent", "does not exist"),
         ("llama t5", "the candidate is a t5 model"),
         ("llama llama/config.json", "no image or clip"),
+        ("llama --scheme fp8 --plan a.json", "give --scheme or --plan, not both"),
+        ("llama --plan a.json --skip mlp", "--skip cannot go with a plan"),
+        ("llama --plan a.json", "plan file 'a.json' does not exist"),
         ("llama --scheme fp7", "--scheme is 'fp7'"),
         ("llama --scheme nf4 --calibration self", "has no use with nf4"),
         ("llama llama --text llama/config.json --max-tokens 9", "too little text"),

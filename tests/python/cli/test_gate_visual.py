@@ -12,6 +12,7 @@ from PIL import Image
 
 import narrowbit
 from lpips_backbones import random_backbone
+from plans.support import plan_of
 from tiny_pipelines import call_options, tiny_pipeline
 
 
@@ -75,6 +76,20 @@ def test_a_pipeline_gets_every_option(run, folder, monkeypatch):
     assert (settings["size"], settings["steps"], settings["dtype"]) == ("48x32", 2, "float32")
     assert settings["options"] == ["max_sequence_length=16", "prompt_2='plain'"]
     assert case["metrics"]["lpips"]["limit"] == 5
+
+
+@pytest.mark.parametrize("calibration", [[], ["--calibration", "none"]], ids=["recorded", "none"])
+def test_a_plan_scores_what_quantize_writes(run, folder, tmp_path, calibration):
+    (tmp_path / "calls.jsonl").write_text(json.dumps({"prompt": "a", **call_options("flux")}))
+    plan = plan_of({"attn": "int8", "*": "int4"}, calibration={"source": "calls.jsonl"})
+    narrowbit.Plan.from_dict(plan).save(tmp_path)
+    choices = "--plan", tmp_path, *calibration, "--device=cpu"
+    assert run("quantize", folder / "flux", *choices, "-o", tmp_path / "written").status == 0
+    options = "--prompt=cat --size=32x32 --steps=1 --option=max_sequence_length=16 --dtype=fp32"
+    gate = "gate", folder / "flux", *options.split(), "--backbone-weights", folder / "backbone"
+    direct = json.loads(run(*gate, *choices, "--json").out)
+    written = json.loads(run(*gate, tmp_path / "written", "--device=cpu", "--json").out)
+    assert direct["lpips"] == written["lpips"] > 0
 
 
 def test_a_pipeline_object(folder):

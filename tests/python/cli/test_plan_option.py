@@ -95,7 +95,7 @@ def test_a_pipeline(quantize, rules, is_streamed, tmp_path):
     ("plan", "options", "cause"),
     [
         (plan_of(MIXED), "--scheme int8", "exactly one of --scheme and --plan"),
-        (plan_of(MIXED), "--skip mlp", "--skip cannot go with --plan"),
+        (plan_of(MIXED), "--skip mlp", "--skip cannot go with a plan"),
         (plan_of(MIXED), "--format bitsandbytes", "for int8 and int4"),
         ("absent.json", "", "plan file 'absent.json' does not exist"),
         (".", "", "narrowbit-plan.json' does not exist"),

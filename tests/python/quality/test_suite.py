@@ -40,7 +40,7 @@ def test_python_the_command_and_suites_have_the_same_options():
     in_python = inspect.signature(narrowbit.gate).parameters.keys()
     in_command = {name.removeprefix("no_") for name in inspect.signature(command).parameters}
     assert in_python - OPTIONS.keys() == {"reference", "candidate", "select"}
-    assert OPTIONS.keys() <= in_python
+    assert OPTIONS.keys() - in_python == {"plan"}  # which is given as `scheme`, as to `quantize`
     assert OPTIONS.keys() - in_command == {"tokenizer"}
 
 

@@ -12,15 +12,7 @@ def quantize(
     model: shared.Model,
     output: shared.Output,
     scheme: Annotated[str | None, option("scheme", "S", f"{shared.SCHEME_NAMES}.")] = None,
-    plan: Annotated[
-        str | None,
-        option(
-            "plan",
-            "FILE",
-            "In place of --scheme: a plan with a scheme for each layer, or a checkpoint that "
-            "holds one. By default it is calibrated as it records.",
-        ),
-    ] = None,
+    plan: shared.PlanFile = None,
     calibration: shared.Calibration = None,
     skip: shared.Skip = None,
     include: shared.Include = None,
@@ -44,7 +36,7 @@ def quantize(
     if plan is not None:
         for flag, value in (("--skip", skip), ("--include", include), ("--attention", attention)):
             if value:
-                raise ValueError(f"{flag} cannot go with --plan; say it in the plan")
+                raise ValueError(f"{flag} cannot go with a plan; say it in the plan")
     from narrowbit._cli.quantize.conversion import convert
 
     result = convert(

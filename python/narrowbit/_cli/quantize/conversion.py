@@ -76,7 +76,7 @@ def convert(
     if plan_file is None:
         scheme = checked_scheme(str(scheme_name), calibration)
     else:
-        scheme, calibration = checked_plan(plan_file, calibration)
+        scheme, calibration = checked_plan(Plan.load(plan_file), calibration)
     if attention is not None and attention not in ATTENTION_CHOICES:
         raise ValueError(f"--attention is {attention!r}, but must be int8")
     _check_format(format, schemes_in(scheme))
@@ -104,9 +104,7 @@ def convert(
         if text is not None and tokenizer is None:
             raise ValueError(f"{model_name} has no tokenizer, which --calibration FILE needs")
         model = models.load_model(source, torch.device("meta"))
-        if isinstance(scheme, Scheme):
-            calibration = calibration or default_calibration(model, scheme)
-        calibration = calibration or "none"
+        calibration = calibration or default_calibration(model, scheme)
         selection = assign(model, scheme, skip=skip, is_loaded=False).selection
         stream = _stream(model, source, selection) if calibration == "none" else None
         if stream is None:

@@ -2,22 +2,17 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
-from narrowbit._calibration import Progress
 from narrowbit._calibration.inputs import input_device
 from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.loading import read_config
 from narrowbit._device import choose_device
-from narrowbit._nn import Scheme
 from narrowbit._quality.layer_errors import scheme_name
-from narrowbit._quality.twins import copy_sharing
-from narrowbit._quantize import quantize_with_report, request
 
 
 class Contender:
@@ -84,51 +79,3 @@ def common_device(name: str | None, contenders: list[Contender]) -> torch.device
         if own.type != device.type or device.index not in (None, own.index):
             raise ValueError(f"a model is on {own}, and the gate does not move it to {device}")
     return placed[0] if placed else device
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """How to make the candidate that `narrowbit quantize` would write."""
-
-    scheme: Scheme
-    calibration: Any
-    text: str | None
-    choices: dict[str, Any]  # further keywords of `quantize`
-
-    @classmethod
-    def checked(cls, scheme: str, calibration: Any, choices: dict[str, Any]) -> Self:
-        name = calibration if calibration is None or isinstance(calibration, str) else "self"
-        checked = request.checked_scheme(scheme, name)
-        return cls(checked, calibration, request.calibration_text(name), choices)
-
-    def apply(self, reference: Any, tokenizer: Any, progress: Progress) -> tuple[Any, str]:
-        """The candidate, and the name of its calibration."""
-        if scheme_name(reference) is not None:
-            raise ValueError("the reference is quantized already; start from the float model")
-        if self.text is not None and tokenizer is None:
-            raise ValueError("the reference has no tokenizer, which a calibration file needs")
-        name, inputs = "the given inputs", self.calibration
-        if inputs is None or isinstance(inputs, str):
-            name = inputs or request.default_calibration(reference, self.scheme)
-            inputs = request.calibration_inputs(reference, tokenizer, name, self.text)
-        candidate = twin_of(reference)
-        with request.explaining_failed_inputs():
-            quantize_with_report(
-                candidate,
-                self.scheme,
-                calibration=inputs,
-                tokenizer=tokenizer,
-                progress=progress,
-                **self.choices,
-            )
-        return candidate, name
-
-
-def twin_of(model: nn.Module) -> nn.Module:
-    """A copy that shares the memory of the matrices, which quantizing replaces but never writes."""
-    shared = {
-        id(weight): nn.Parameter(weight.detach(), requires_grad=False)
-        for weight in model.parameters()
-        if type(weight) is nn.Parameter and weight.dim() > 1
-    }
-    return copy_sharing(model, "the reference", shared)

@@ -9,11 +9,15 @@ from torch import nn
 from narrowbit._calibration import Progress
 from narrowbit._calibration.inputs import input_device
 from narrowbit._optimize import is_optimized
+from narrowbit._plan import Plan
 from narrowbit._quality import intervals
+from narrowbit._quality.int8_attention import forcing_int8_attention
 from narrowbit._quality.language import figures, scoring
-from narrowbit._quality.language.contenders import Contender, Quantization, common_device
+from narrowbit._quality.language.contenders import Contender, common_device
 from narrowbit._quality.language.material import Material
+from narrowbit._quality.language.quantization import Quantization
 from narrowbit._quality.optimizing import checked_wish, optimize_candidate
+from narrowbit._quality.options import scheme_label, scheme_setting
 from narrowbit._quality.results import Case, Setting
 
 MAX_KL = 0.05
@@ -24,7 +28,7 @@ def gate_language(
     candidate: Any = None,
     *,
     progress: Progress,
-    scheme: str | None = None,
+    scheme: str | Plan | None = None,
     calibration: Any = None,
     skip: list[str] | None = None,
     include: list[str] | None = None,
@@ -53,18 +57,18 @@ def gate_language(
     loaded = [contender.load(place, dtype) for contender in contenders]
     reference, name = loaded[0], contenders[0].name
     settings: dict[str, Setting] = {"device": str(place)}
-    if recipe is None:
+    if scheme is None or recipe is None:
         candidate, candidate_name = loaded[1], contenders[1].name
     else:
         candidate, calibrated_on = recipe.apply(reference, material.tokenizer, progress)
-        candidate_name = f"{name} in {scheme}"
-        asked = {"scheme": scheme, "calibration": calibrated_on, **choices}
+        candidate_name = f"{name} in {scheme_label(scheme)}"
+        asked = {**scheme_setting(scheme), "calibration": calibrated_on, **choices}
         settings |= {key: value for key, value in asked.items() if value}
     limits = {"max_kl": max_kl, "max_ppl_ratio": max_ppl_ratio}
     case = judge(reference, candidate, material, progress, optimize=optimize, **limits)
     return dataclasses.replace(
         case,
-        id=scheme or candidate_name,
+        id=candidate_name if scheme is None else scheme_label(scheme),
         reference=name,
         candidate=candidate_name,
         settings={**case.settings, **settings},
@@ -85,10 +89,9 @@ def judge(
     windows = material.windows(reference, progress)
     with scoring.running(reference), scoring.running(candidate):
         optimize_candidate(candidate, optimize)
-        layers = scoring.warm_up(reference, candidate, windows)
-        scores, reference_cost, candidate_cost = scoring.score(
-            reference, candidate, windows, progress
-        )
+        with forcing_int8_attention([candidate]) as attention:
+            layers = scoring.warm_up(reference, candidate, windows)
+            scores, *costs = scoring.score(reference, candidate, windows, progress)
     dtypes = (str(one.dtype).removeprefix("torch.") for one in (reference, candidate))
     settings: dict[str, Setting] = {
         "device": str(input_device(reference)),
@@ -98,6 +101,7 @@ def judge(
         "window": material.window,
         "scored_tokens": scores.kl.size,
         "optimized": is_optimized(candidate),
+        **attention,
         "bootstrap_seed": intervals.SEED,
     }
     if any(map(scoring.is_widened, (reference, candidate))):
@@ -109,8 +113,8 @@ def judge(
         candidate="",
         metrics=figures.metrics(scores, max_kl, max_ppl_ratio),
         settings=settings,
-        reference_cost=reference_cost,
-        candidate_cost=candidate_cost,
+        reference_cost=costs[0],
+        candidate_cost=costs[1],
         passages=figures.worst_passages(scores.kl, windows, material.tokenizer),
         layers=layers,
         faults=figures.faults(scores),

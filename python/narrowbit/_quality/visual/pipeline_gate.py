@@ -10,8 +10,12 @@ import torch
 
 from narrowbit._calibration import Progress
 from narrowbit._diffusion import is_pipeline
+from narrowbit._diffusion.components import models_of
 from narrowbit._optimize import is_optimized
+from narrowbit._plan import Plan
+from narrowbit._quality.int8_attention import forcing_int8_attention
 from narrowbit._quality.optimizing import checked_wish, optimize_candidate
+from narrowbit._quality.options import scheme_label
 from narrowbit._quality.results import Case, Setting
 from narrowbit._quality.visual import pipelines
 from narrowbit._quality.visual.frames import Frames, is_clip, size_of
@@ -19,7 +23,7 @@ from narrowbit._quality.visual.jobs import Jobs, Runner, plan_jobs
 from narrowbit._quality.visual.layer_watch import LayerWatch
 from narrowbit._quality.visual.lpips import Lpips
 from narrowbit._quality.visual.other_attention import OtherAttention
-from narrowbit._quality.visual.quantization import plan_quantization
+from narrowbit._quality.visual.quantization import checked_quantization
 from narrowbit._quality.visual.rendering import RenderSettings, makes_clips
 from narrowbit._quality.visual.scoreboard import Scoreboard, check_shapes
 from narrowbit._quality.visual.shelf import Shelf
@@ -29,7 +33,7 @@ def gate_pipelines(
     reference: Any,
     candidate: Any = None,
     *,
-    scheme: str | None = None,
+    scheme: str | Plan | None = None,
     skip: list[str] | None = None,
     include: list[str] | None = None,
     attention: str | None = None,
@@ -60,7 +64,7 @@ def gate_pipelines(
     progress = progress or (lambda stage, done, total: None)
     quantization = None
     if scheme is not None:
-        quantization = plan_quantization(scheme, skip, include, attention, calibration)
+        quantization = checked_quantization(scheme, skip, include, attention, calibration)
     width, height = size or (None, None)
     settings = RenderSettings(width, height, steps, frames, dict(options or {}))
     optimize = checked_wish(optimize, candidate if is_pipeline(candidate) else None)
@@ -79,12 +83,13 @@ def gate_pipelines(
     with tempfile.TemporaryDirectory(prefix="narrowbit-") as folder:
         shelf = Shelf(Path(folder))
         runner = Runner(pipeline, jobs, "Rendering the reference", progress)
-        for output in runner.outputs(around_first=watch.recording(pipeline, jobs.steps)):
-            lpips.check_size(output, "the output")
-            shelf.put("reference", output)
+        with forcing_int8_attention(models_of(pipeline).values()):  # as for the candidate
+            for output in runner.outputs(around_first=watch.recording(pipeline, jobs.steps)):
+                lpips.check_size(output, "the output")
+                shelf.put("reference", output)
+            if noise_floor:
+                _render_noise_floor(pipeline, jobs, shelf, progress)
         reference_cost = runner.cost()
-        if noise_floor:
-            _render_noise_floor(Runner(pipeline, jobs, "Finding the noise floor", progress), shelf)
         del runner
 
         if quantization is not None:
@@ -97,12 +102,14 @@ def gate_pipelines(
             pipeline = placement.open(candidate)
         optimize_candidate(pipeline, optimize)
         runner = Runner(pipeline, jobs, "Rendering the candidate", progress)
-        for output in runner.outputs():
-            shelf.put("candidate", output)
+        with forcing_int8_attention(models_of(pipeline).values()) as attention_settings:
+            for output in runner.outputs():
+                shelf.put("candidate", output)
         candidate_cost, layers = runner.cost(), watch.errors(pipeline)
         described = quantization.described() if quantization else {}
         described["quantized"] = pipelines.quantized_share(pipeline)
         described["optimized"] = is_optimized(pipeline)
+        described |= attention_settings
         del runner, pipeline, twin
         placement.release()
 
@@ -110,7 +117,7 @@ def gate_pipelines(
     name = pipelines.name_of(reference)
     case = board.case(
         name,
-        f"{name} in {scheme}" if candidate is None else pipelines.name_of(candidate),
+        pipelines.name_of(candidate) if scheme is None else f"{name} in {scheme_label(scheme)}",
         placement.described() | described | _shape_of(output) | jobs.described(),
     )
     return dataclasses.replace(
@@ -124,7 +131,8 @@ def _check_task(pipeline: Any, task: str | None) -> None:
         raise ValueError(f"the task is {task}, but that of {type(pipeline).__name__} is {own}")
 
 
-def _render_noise_floor(runner: Runner, shelf: Shelf) -> None:
+def _render_noise_floor(pipeline: Any, jobs: Jobs, shelf: Shelf, progress: Progress) -> None:
+    runner = Runner(pipeline, jobs, "Finding the noise floor", progress)
     with OtherAttention() as attention:
         for output in runner.outputs():
             if not attention.has_switched:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,17 +12,19 @@ from narrowbit._diffusion import quantize_pipeline
 from narrowbit._diffusion.calibration_file import Call, calls_in
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import get_scheme
+from narrowbit._plan.plan import Plan, scheme_or_plan
+from narrowbit._quality.options import scheme_setting
 from narrowbit._quality.results import Setting
 from narrowbit._quality.visual.jobs import Jobs, brief
 from narrowbit._quality.visual.rendering import call_arguments, without_progress_bar
 from narrowbit._quantize import log_report
 from narrowbit._quantize.calibration_data import why_useless
-from narrowbit._quantize.request import calibration_text
+from narrowbit._quantize.request import calibration_text, checked_plan
 
 
 @dataclass(frozen=True)
 class Quantization:
-    scheme: str
+    scheme: str | Plan
     skip: list[str] | None
     include: list[str] | None
     attention: str | None
@@ -30,7 +32,7 @@ class Quantization:
 
     def check(self, pipeline: Any, jobs: Jobs) -> None:
         """Raises for a wrong name or call now, and not once the reference has rendered."""
-        _, choice = chosen_parts(pipeline, get_scheme(self.scheme), self.skip, self.include)
+        _, choice = chosen_parts(pipeline, scheme_or_plan(self.scheme), self.skip, self.include)
         checked_calls(pipeline, self._calls(pipeline, jobs), choice)
 
     def apply(self, pipeline: Any, jobs: Jobs, progress: Progress) -> None:
@@ -48,7 +50,8 @@ class Quantization:
 
     def described(self) -> dict[str, Setting]:
         calls = [each if isinstance(each, str) else brief(each) for each in self.calibration or ()]
-        fields = {**vars(self), "calibration": calls}
+        choices = {"skip": self.skip, "include": self.include, "attention": self.attention}
+        fields: dict[str, Any] = {**scheme_setting(self.scheme), **choices, "calibration": calls}
         return {name: value for name, value in fields.items() if value}
 
     def _calls(self, pipeline: Any, jobs: Jobs) -> list[dict[str, Any]]:
@@ -62,15 +65,20 @@ class Quantization:
         ]
 
 
-def plan_quantization(
-    scheme: str,
+def checked_quantization(
+    scheme: str | Plan,
     skip: list[str] | None,
     include: list[str] | None,
     attention: str | None,
     calibration: str | Iterable[Call] | None,
 ) -> Quantization:
     """Checks what can be checked before the reference has spent its time."""
-    calls, checked = calibration_calls(calibration), get_scheme(scheme)
+    calls = calibration_calls(calibration)
+    if isinstance(scheme, Plan):  # without `calls`, it is calibrated as it records
+        if isinstance(calibration, str) or (calls is None and scheme.inputs is None):
+            scheme, _ = checked_plan(scheme, cast(str | None, calibration))
+        return Quantization(scheme, skip, include, attention, calls)
+    checked = get_scheme(scheme)
     if checked.activations == "static" and calls is None:
         raise ValueError(f"{scheme} needs calibration: prompts, or a file with one on each line")
     if calls is not None and (why := why_useless(checked)):
