@@ -237,9 +237,15 @@ PyObject* call_linear_4bit(Arguments& arguments) {
 PyObject* call_linear_4bit_kernel(Arguments& arguments) {
   const TensorView input = arguments.tensor("input");
   const FourBitMatrix weight = read_four_bit(arguments);
-  const FourBitKernel kernel = linear_4bit_kernel(input, weight, arguments.tensor("out"));
-  return Py_BuildValue("sO", kernel.name.c_str(),
-                       kernel.dequantizing_is_faster ? Py_True : Py_False);
+  const TensorView out = arguments.tensor("out");
+  return Py_BuildValue("sO", linear_4bit_kernel(input, weight, out).c_str(),
+                       dequantizing_is_faster(input, weight, out) ? Py_True : Py_False);
+}
+
+PyObject* call_dequantizing_is_faster(Arguments& arguments) {
+  const TensorView input = arguments.tensor("input");
+  const FourBitMatrix weight = read_four_bit(arguments);
+  return PyBool_FromLong(dequantizing_is_faster(input, weight, arguments.tensor("out")) ? 1 : 0);
 }
 
 PyObject* call_column_amax(Arguments& arguments) {
@@ -295,6 +301,7 @@ PyMethodDef* operation_methods() {
       method<"write_4bit_table", call_write_4bit_table>(),
       method<"linear_4bit", call_linear_4bit>(),
       method<"linear_4bit_kernel", call_linear_4bit_kernel>(),
+      method<"dequantizing_is_faster", call_dequantizing_is_faster>(),
       method<"column_amax", call_column_amax>(),
       method<"squared_error", call_squared_error>(),
       method<"compare_logits", call_compare_logits>(),

@@ -71,14 +71,13 @@ void write_4bit_table(const Context& context, FourBitFormat format, const Tensor
 void linear_4bit(const Context& context, const TensorView& input, const FourBitMatrix& weight,
                  const std::optional<TensorView>& bias, const TensorView& out);
 
-struct FourBitKernel {
-  std::string name;
-  // Whether `dequantize_4bit` and a tuned float product, such as cuBLAS's, would take less time.
-  bool dequantizing_is_faster = false;
-};
+// Names the kernel that `linear_4bit` would run for these arguments, and runs nothing.
+std::string linear_4bit_kernel(const TensorView& input, const FourBitMatrix& weight,
+                               const TensorView& out);
 
-// Describes the kernel that `linear_4bit` would run for these arguments, and runs nothing.
-FourBitKernel linear_4bit_kernel(const TensorView& input, const FourBitMatrix& weight,
-                                 const TensorView& out);
+// Whether `dequantize_4bit` and a tuned float product, such as cuBLAS's, would take less time than
+// `linear_4bit`. Never on a CPU.
+bool dequantizing_is_faster(const TensorView& input, const FourBitMatrix& weight,
+                            const TensorView& out);
 
 }  // namespace narrowbit

@@ -295,14 +295,20 @@ void linear_4bit(const Context& context, const TensorView& input, const FourBitM
   if (problem.m > 0 && problem.n > 0) ops::run(problem, call.device(), context);
 }
 
-FourBitKernel linear_4bit_kernel(const TensorView& input, const FourBitMatrix& weight,
-                                 const TensorView& out) {
+std::string linear_4bit_kernel(const TensorView& input, const FourBitMatrix& weight,
+                               const TensorView& out) {
+  Call call("linear_4bit");
+  const Matmul problem = describe_linear(call, input, weight, std::nullopt, out);
+  return ops::kernel_name(problem, call.device());
+}
+
+bool dequantizing_is_faster(const TensorView& input, const FourBitMatrix& weight,
+                            const TensorView& out) {
   Call call("linear_4bit");
   const Matmul problem = describe_linear(call, input, weight, std::nullopt, out);
   const Device device = call.device();
   const bool runs_on_gpu = device.kind == DeviceKind::Cuda && problem.m > 0 && problem.n > 0;
-  return {ops::kernel_name(problem, device),
-          runs_on_gpu && cuda::dequantizing_is_faster(problem, device.index)};
+  return runs_on_gpu && cuda::dequantizing_is_faster(problem, device.index);
 }
 
 }  // namespace narrowbit

@@ -133,12 +133,11 @@ TEST_P(FourBitLinear, NanStaysInItsRowOrColumn) {
 
 TEST_P(FourBitLinear, NamesItsKernel) {
   const auto name = [](std::int64_t m, std::int64_t k) {
-    const FourBitKernel kernel =
-        linear_4bit_kernel(Tensor::output(DType::Float32, {m, k}),
-                           FourBitTensors::empty({FourBitFormat::Fp4, 4, k, 64}).matrix(),
-                           Tensor::output(DType::Float32, {m, 4}));
-    EXPECT_FALSE(kernel.dequantizing_is_faster);
-    return kernel.name;
+    const Tensor input = Tensor::output(DType::Float32, {m, k});
+    const Tensor out = Tensor::output(DType::Float32, {m, 4});
+    const auto weight = FourBitTensors::empty({FourBitFormat::Fp4, 4, k, 64});
+    EXPECT_FALSE(dequantizing_is_faster(input, weight.matrix(), out));
+    return linear_4bit_kernel(input, weight.matrix(), out);
   };
   const std::string prefix = to_string(GetParam()) + " fp4 weight-only ";
   EXPECT_EQ(name(15, 160), prefix + "streamed");

@@ -83,8 +83,8 @@ void use_four_bits() {
     dequantize_4bit(context, matrix, t);
     write_4bit_table(context, format, t);
     linear_4bit(context, t, matrix, std::nullopt, t);
-    const FourBitKernel kernel = linear_4bit_kernel(t, matrix, t);
-    std::ignore = std::tuple<std::string, bool>{kernel.name, kernel.dequantizing_is_faster};
+    std::ignore = std::string{linear_4bit_kernel(t, matrix, t)};
+    std::ignore = bool{dequantizing_is_faster(t, matrix, t)};
   }
 }
 

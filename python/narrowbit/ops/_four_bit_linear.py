@@ -44,10 +44,9 @@ def _decode(*arguments: Any) -> Tensor:
 
 
 def _dequantizes(rows: Tensor, bias: Tensor | None, weight: tuple[Any, ...], out: Tensor) -> bool:
-    if out.numel() <= _FEW_ROWS * weight[0] or not _torch_takes(bias, out):
+    if not out.is_cuda or out.numel() <= _FEW_ROWS * weight[0] or not _torch_takes(bias, out):
         return False
-    kernel = native.linear_4bit_kernel(False, rows, *weight, out)
-    return kernel is not NotImplemented and bool(kernel[1])
+    return native.dequantizing_is_faster(False, rows, *weight, out) is True  # or NotImplemented
 
 
 def _torch_takes(bias: Tensor | None, out: Tensor) -> bool:
@@ -76,10 +75,11 @@ def _run(input: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
 
 def _kernel_name(input: Tensor, bias: Tensor | None, *weight: Any) -> str:
     rows, out = linear_operands(input, weight[0])
-    if _dequantizes(rows, bias, weight, out):
-        return "dequantize_4bit, then PyTorch's matmul"
     kernel = native.linear_4bit_kernel(False, rows, *weight, out)
-    return UNKNOWN_KERNEL if kernel is NotImplemented else str(kernel[0])
+    if kernel is NotImplemented:
+        return UNKNOWN_KERNEL
+    name, dequantizes = kernel
+    return "dequantize_4bit, then PyTorch's matmul" if dequantizes else str(name)
 
 
 _linear = define_linear(
