@@ -1,5 +1,6 @@
 """Attention and its quantizers in plain PyTorch, and tools to compare against them."""
 
+import itertools
 import math
 
 import torch
@@ -43,7 +44,7 @@ def channels(v, mean=None, max_code=448.0):
     z = v.cpu().float().mT
     if mean is not None:
         z = z - mean.cpu()[..., None]
-    amax = z.abs().amax(-1, keepdim=True)
+    amax = pad(z.abs(), (0, 1)).amax(-1, keepdim=True)
     factor = _divide(max_code, amax)
     codes = encode(torch.where(factor.isfinite(), z * factor, 0.0), FP8).view(torch.uint8)
     runs = pad(codes, (0, -z.shape[-1] % 64)).unflatten(-1, (-1, 16))
@@ -165,3 +166,29 @@ VIEWS = {
     "misaligned": misaligned,
     "amid NaNs": _amid_nans,
 }
+
+
+def assert_mean(mean, v):
+    v = v.cpu().double() if v.shape[2] else torch.zeros(mean.shape)[:, :, None]
+    info = torch.finfo(mean.dtype)
+    allowed = info.eps * (v.mean(2).abs() + info.tiny) + 2e-6 * v.abs().mean(2)
+    assert mean.shape == allowed.shape
+    assert ((mean.cpu() - v.mean(2)).abs() <= allowed).all()
+
+
+def packed_mask(tensors, query_starts, key_starts, causal):
+    mask = torch.zeros(tensors[0].shape[2], tensors[1].shape[2], dtype=torch.bool)
+    spans = (itertools.pairwise(edges.tolist()) for edges in (query_starts, key_starts))
+    for queries, keys in zip(*spans, strict=True):
+        block = mask[slice(*queries), slice(*keys)].fill_(True)
+        if causal is not None:
+            block.copy_(block.tril(0 if causal == "top-left" else block.shape[1] - block.shape[0]))
+    return mask.to(query_starts.device)
+
+
+def rotated(x, cos, sin, pairing):
+    if pairing == "halves":
+        partner = torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1)
+    else:
+        partner = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    return x * cos[:, None] + partner * sin[:, None]

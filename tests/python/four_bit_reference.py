@@ -5,7 +5,6 @@ import functools
 
 import torch
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
 
 from narrowbit.ops import FourBitTensor
 
@@ -231,42 +230,3 @@ def product_excess(actual, x, weight, bias=None):
 def assert_close_product(actual, x, weight, bias=None):
     excess = product_excess(actual, x, weight, bias)
     assert (excess <= 1).all(), f"{(excess > 1).sum()} elements are off, up to {excess.max():.3g}x"
-
-
-_GUARD_BYTES = 256
-_GUARD = 0xFF  # NaN in every float format
-
-
-def _guarded(like, shift):
-    """An uninitialised tensor, and the bytes before and after it."""
-    start = _GUARD_BYTES + shift * like.itemsize
-    size = start + like.nbytes + _GUARD_BYTES
-    memory = torch.full((size,), _GUARD, dtype=torch.uint8, device=like.device)
-    inner = memory[start:-_GUARD_BYTES].view(like.dtype).view(like.shape)
-    return inner, (memory[:start], memory[-_GUARD_BYTES:])
-
-
-def among_nans(tensor, shift=0):
-    """A copy, `shift` elements past an aligned address, that spoils a read beyond either end."""
-    return _guarded(tensor, shift)[0].copy_(tensor)
-
-
-class GuardedAllocations(TorchFunctionMode):
-    """Fills each new empty tensor with NaN, and checks at the end that none was overrun."""
-
-    def __init__(self, shift=0):
-        super().__init__()
-        self.shift, self.guards = shift, []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function in (torch.empty, torch.empty_like, torch.Tensor.new_empty):
-            result, guards = _guarded(result, self.shift)
-            self.guards += guards
-        return result
-
-    def __exit__(self, error_type, *details):
-        super().__exit__(error_type, *details)
-        if error_type is None:
-            assert self.guards, "no allocation was seen"
-            assert (torch.cat(self.guards) == _GUARD).all(), "bytes beside an output were written"

@@ -1,6 +1,7 @@
 """The operations in plain PyTorch on the CPU, and tools to compare against them."""
 
 import torch
+from torch.nn.functional import pad
 
 FP8 = torch.float8_e4m3fn
 FNUZ = torch.float8_e4m3fnuz
@@ -29,9 +30,24 @@ def per_token(x, dtype=torch.int8, smoothing=None, truncate=False, max_code=None
 def asymmetric(x):
     x = x.cpu().float()
     low, high = x.aminmax(dim=-1, keepdim=True)
+    is_constant = low == high
+    low, high = (
+        low.where(~is_constant, low.clamp(max=0)),
+        high.where(~is_constant, high.clamp(min=0)),
+    )
     scale = (high - low) / torch.full_like(low, 255)
-    zero = (-128 - low / scale).round()
+    zero = (-128 - low / scale).round().where(scale != 0, 0)
+    scale = scale.where(scale != 0, 1)
     return encode((x * (1 / scale)).round() + zero, torch.int8), scale, zero.int()
+
+
+def static(x, scale, dtype, zero_point=None):
+    x, scale = x.cpu().float(), scale.cpu()
+    if zero_point is not None:
+        return encode((x * (1 / scale)).round() + zero_point.cpu(), dtype)
+    return encode(
+        x / scale.expand(x.shape).contiguous() if dtype == torch.int8 else x * (1 / scale), dtype
+    )
 
 
 def per_group(x, dtype, power_of_two=False):
@@ -47,9 +63,17 @@ def per_group(x, dtype, power_of_two=False):
 
 def per_block(weight, dtype):
     weight = weight.cpu().float()
-    amax = [[block.abs().max() for block in band.split(128, 1)] for band in weight.split(128)]
-    scales = scale_of(torch.tensor(amax), dtype)
+    padded = pad(weight.abs(), (0, -weight.shape[1] % 128, 0, -len(weight) % 128))
+    scales = scale_of(padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3)), dtype)
     return encode(weight / spread(scales, weight.shape), dtype), scales
+
+
+def per_tensor(weight, dtype):
+    codes, scale = per_token(pad(weight.flatten(), (0, 1)), dtype)
+    return codes[:-1].view(weight.shape), scale
+
+
+PER_GRANULARITY = {"tensor": per_tensor, "channel": per_token, "block": per_block}
 
 
 def spread(scales, shape):
@@ -59,7 +83,7 @@ def spread(scales, shape):
         return scales.reshape(1, 1).expand(shape)
     if scales.shape[0] != rows:
         scales = scales.repeat_interleave(128, 0)[:rows]
-    scales = scales.reshape(rows, -1)
+    scales = scales[:, None] if scales.dim() == 1 else scales
     return scales if scales.shape[1] == 1 else scales.repeat_interleave(128, 1)[:, :columns]
 
 
@@ -73,6 +97,10 @@ def int8_matmul(a, a_scales, weight, weight_scales, bias, dtype, zero_points=Non
     scaled = (a @ weight.double().T).float() * weight_scales.reshape(1, -1)
     result = a_scales.reshape(-1, 1).double() * scaled.double()
     return (result + (0.0 if bias is None else bias.double())).float().to(dtype)
+
+
+def gated_sum(input, branch, gate=None):
+    return (input.float() + branch.float() * (1 if gate is None else gate.float())).to(input.dtype)
 
 
 def assert_same_bits(actual, expected):
@@ -129,3 +157,58 @@ def assert_rounded_once(found, exact, slack=2e-5):
     """Within half a step of its dtype, and `slack` for the fp32 arithmetic before that."""
     rtol = torch.finfo(found.dtype).eps / 2 + 2e-6
     torch.testing.assert_close(found.double(), exact, rtol=rtol, atol=slack)
+
+
+def assert_tokens(tokens, exact, dtype, code, slack=2e-5):
+    """Floats of `dtype` that were rounded once, or with `code` the nearest codes to such floats."""
+    values, scales = tokens
+    assert (values.dtype, values.shape) == (code or dtype, exact.shape)
+    if code is None:
+        assert scales is None
+        assert_rounded_once(values, exact, slack)
+        return
+    info, amax = torch.finfo(dtype), exact.abs().amax(-1, keepdim=True)
+    assert scales.shape == amax.shape
+    is_zero_row = (scales == 1) & (amax <= slack)
+    scale_error = (scales.double() * MAX_CODE[code] - amax).abs()
+    assert (is_zero_row | (scale_error <= (info.eps + 4e-6) * amax + slack)).all(), "scales are off"
+    half_step = scales / 2 if code == torch.int8 else (exact.abs() / 16).maximum(scales / 1024)
+    allowed = half_step.where(~is_zero_row, 0) + (info.eps + 4e-6) * exact.abs() + 2 * slack
+    wrong = ~((values.double() * scales - exact).abs() <= allowed)
+    assert not wrong.any(), f"{wrong.sum()} codes are off, first {wrong.nonzero()[0]}"
+
+
+def sum_error_of(a):
+    """For a product with `a`. Hopper's fp8 tensor cores keep about 14 bits of a sum."""
+    if not a.is_cuda or a.dtype != FP8:
+        return 2**-18
+    # In a short row the largest term, to which the others are cut, is most of the possible sum.
+    return 2**-11 if a.shape[-1] >= 64 else 2**-10
+
+
+def assert_grouped_product(out, a, a_scales, weight, weight_scales, expert_ids, bias):
+    """int8 exactly, and floats within the error of their sums."""
+    assert out.shape == (*expert_ids.shape, weight.shape[1])
+    ids = expert_ids[:, None] if expert_ids.dim() == 1 else expert_ids
+    out = out.view(*ids.shape, weight.shape[1])
+    is_routed = (ids >= 0) & (ids < len(weight))
+    assert not out[~is_routed].any()
+    values = a if a_scales is None or a.dtype == torch.int8 else decode(a, a_scales)
+    for expert in ids[is_routed].unique().tolist():
+        tokens, routes = (ids == expert).nonzero(as_tuple=True)
+        actual, added = out[tokens, routes], None if bias is None else bias[expert]
+        matrix = weight[expert], weight_scales[expert]
+        if a.dtype == torch.int8:
+            rows = a[tokens], a_scales.expand(len(a), 1)[tokens]
+            assert_same_bits(actual, int8_matmul(*rows, *matrix, added, out.dtype))
+        else:
+            assert_close_product(actual, values[tokens], decode(*matrix), added, sum_error_of(a))
+
+
+def assert_logit_figures(figures, reference, candidate, targets):
+    p, q = (logits.cpu().double().log_softmax(-1) for logits in (reference, candidate))
+    losses = [-side.gather(-1, targets.cpu().long()[..., None])[..., 0] for side in (p, q)]
+    kl = torch.where(p == -torch.inf, 0, p.exp() * (p - q)).sum(-1)
+    expected = *losses, kl, reference.cpu().argmax(-1), candidate.cpu().argmax(-1)
+    for found, exact in zip(figures, expected, strict=True):
+        torch.testing.assert_close(found.cpu(), exact, rtol=1e-6, atol=1e-12)

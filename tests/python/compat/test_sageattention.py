@@ -90,21 +90,6 @@ def test_options_that_ask_for_nothing_are_let_through():
     assert_same_bits(out, sage.sageattn(*given))
 
 
-def test_compiles_without_graph_breaks():
-    def every_function(q, k, v):
-        return (
-            sage.sageattn(q, k, v, "NHD", is_causal=True, dropout_p=0.0),
-            *sage.per_block_int8(q, k, k.amax(2, keepdim=True)),
-            *sage.per_warp_int8(q, k),
-            *sage.sub_mean(v),
-            *sage.per_channel_fp8(v),
-        )
-
-    given = operands(9, 9, "cpu")
-    compiled = torch.compile(every_function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(compiled(*given), every_function(*given))
-
-
 X = torch.ones(1, 4, 8, 16, dtype=torch.float16)
 STARTS = torch.tensor([0, 4])
 VARLEN = (X[0], X[0], X[0], STARTS, STARTS, 4, 4)

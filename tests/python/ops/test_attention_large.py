@@ -46,6 +46,14 @@ def test_the_last_heads_of_a_huge_batch(gpu_backend, roomy_cuda):
     reference.assert_attends((out[-1:], lse[-1:]), x[-1:], x[-1:], x[-1:], scale=0.01)
 
 
+def test_the_last_sequence_of_a_huge_packed_batch(gpu_backend, roomy_cuda):
+    x = torch.empty(513 * 1024, 32, 128, dtype=torch.bfloat16, device=gpu_backend).normal_()
+    starts = torch.arange(0, len(x) + 1, 1024, device=gpu_backend)
+    out = ops.packed_attention(x, x, x, starts, starts, scale=0.01)
+    last_out, last = (tensor[-1024:].transpose(0, 1)[None] for tensor in (out, x))
+    reference.assert_attends(last_out, last, last, last, scale=0.01)
+
+
 @pytest.mark.parametrize("causal", [None, "bottom-right"])
 def test_75600_tokens(gpu_backend, causal):
     query, key, value = operands(75600, 75600, gpu_backend, size=128, heads=(1, 1))

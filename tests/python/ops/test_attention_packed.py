@@ -38,18 +38,8 @@ def attend(tensors, query_starts, key_starts, **options):
     return out.transpose(0, 1)[None], lse[None]
 
 
-def as_mask(tensors, query_starts, key_starts, causal):
-    mask = torch.zeros(tensors[0].shape[2], tensors[1].shape[2], dtype=torch.bool)
-    spans = (itertools.pairwise(edges.tolist()) for edges in (query_starts, key_starts))
-    for queries, keys in zip(*spans, strict=True):
-        block = mask[slice(*queries), slice(*keys)].fill_(True)
-        if causal is not None:
-            block.copy_(block.tril(0 if causal == "top-left" else block.shape[1] - block.shape[0]))
-    return mask.to(query_starts.device)
-
-
 def check(tensors, *edges, causal=None):
-    mask, probe = as_mask(tensors, *edges, causal), reference.counting(*tensors)
+    mask, probe = reference.packed_mask(tensors, *edges, causal), reference.counting(*tensors)
     reference.assert_counts(attend(probe, *edges, causal=causal), *probe, mask)
     result = attend(tensors, *edges, causal=causal)
     reference.assert_attends(result, *tensors, mask)
@@ -71,7 +61,9 @@ def test_odd_head_sizes_and_a_scale(backend):
         shape = {"size": size, "value_size": value_size, "heads": (6, 2)}
         tensors = operands(*map(sum, lengths), backend, dtype=torch.float16, **shape)
         result = attend(tensors, *edges, scale=-0.03, smooth_keys=False)
-        reference.assert_attends(result, *tensors, as_mask(tensors, *edges, None), scale=-0.03)
+        reference.assert_attends(
+            result, *tensors, reference.packed_mask(tensors, *edges, None), scale=-0.03
+        )
 
 
 def test_each_sequence_has_its_own_mean_and_scales(backend):

@@ -47,18 +47,10 @@ def check_groups(x, group, layout="HND", **options):
     return codes, scales
 
 
-def check_mean(mean, v):
-    v = v.cpu().double()
-    info = torch.finfo(mean.dtype)
-    allowed = info.eps * (v.mean(2).abs() + info.tiny) + 2e-6 * v.abs().mean(2)
-    assert mean.shape == allowed.shape
-    assert ((mean.cpu() - v.mean(2)).abs() <= allowed).all()
-
-
 def check_subtraction(v, layout="HND"):
     smoothed, mean = ops.subtract_mean(v, layout=layout)
     assert mean.dtype == v.dtype
-    check_mean(mean, in_layout(v, layout))
+    reference.assert_mean(mean, in_layout(v, layout))
     assert_same_bits(in_layout(smoothed, layout), reference.less_mean(in_layout(v, layout), mean))
     assert smoothed.is_contiguous()
     return smoothed, mean
@@ -68,7 +60,7 @@ def check_channels(v, layout="HND", smooth=True, max_code=448.0):
     codes, scales, means = ops.quantize_channels(v, max_code=max_code, smooth=smooth, layout=layout)
     if smooth:
         assert means.dtype == torch.float32
-        check_mean(means, in_layout(v, layout))
+        reference.assert_mean(means, in_layout(v, layout))
     else:
         assert means is None
     expected = reference.channels(in_layout(v, layout), means, max_code)

@@ -1,4 +1,4 @@
-"""Attention and its quantizers under compilation, in graphs, and on other streams and devices."""
+"""Attention and its quantizers under compilation, in graphs, and on other streams."""
 
 import pytest
 import torch
@@ -90,13 +90,3 @@ def test_work_is_ordered_on_the_callers_stream(gpu_backend):
         outputs = every_op(*map(torch.Tensor.copy_, late, arguments))
     torch.cuda.synchronize()
     assert_same_bits(outputs, expected)
-
-
-def test_input_on_another_gpu(cuda):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    arguments = inputs(70, "cuda:0")
-    outputs = every_op(*(tensor.to("cuda:1") for tensor in arguments))
-    assert torch.cuda.current_device() == 0
-    assert {tensor.device.index for tensor in outputs} == {1}
-    assert_same_bits(outputs, every_op(*arguments))

@@ -4,23 +4,13 @@ import pytest
 import torch
 
 from narrowbit import ops
+from op_reference import assert_logit_figures
 
 INF = math.inf
 
 
-def expected_figures(reference, candidate, targets):
-    p, q = (logits.cpu().double().log_softmax(-1) for logits in (reference, candidate))
-    losses = [-side.gather(-1, targets.cpu()[..., None])[..., 0] for side in (p, q)]
-    kl = torch.where(p == -INF, 0, p.exp() * (p - q)).sum(-1)
-    return *losses, kl, reference.cpu().argmax(-1), candidate.cpu().argmax(-1)
-
-
-def assert_matches(reference, candidate, targets):
-    results = ops.compare_logits(reference, candidate, targets)
-    for found, expected in zip(
-        results, expected_figures(reference, candidate, targets), strict=True
-    ):
-        torch.testing.assert_close(found.cpu(), expected, rtol=1e-6, atol=1e-12)
+def assert_matches(*operands):
+    assert_logit_figures(ops.compare_logits(*operands), *operands)
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 513, 4097, 50257])

@@ -1,15 +1,15 @@
-"""MXFP4 and NVFP4, against a decoder that works from the bits of each format."""
+"""MXFP4 and NVFP4."""
 
 import dataclasses
 
 import pytest
 import torch
 
+from e2m1_reference import BLOCK_SIZES, decode, random_weight, weight_of
 from narrowbit import ops
 from narrowbit.ops import _four_bit_linear
 from op_reference import FLOATS, FP8, assert_close_product, assert_same_bits
 
-BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}
 each_format = pytest.mark.parametrize("format", BLOCK_SIZES)
 ROWS = [1, 2, 3, 4, 8, 9, 17, 33, 200]
 SHAPES = [(1, 32), (17, 48), (72, 96), (9, 128), (131, 160), (65, 592), (264, 1024), (12, 4384)]
@@ -18,39 +18,6 @@ SHAPES = [(1, 32), (17, 48), (72, 96), (9, 128), (131, 160), (65, 592), (264, 10
 @pytest.fixture(autouse=True)
 def _always_our_kernels(monkeypatch):
     monkeypatch.setattr(_four_bit_linear, "_FEW_ROWS", 2**31)
-
-
-def weight_of(format, codes, scales, global_scale, device):
-    shape = (len(codes), 2 * codes.shape[1])
-    factor = torch.tensor(global_scale, device=device) if format == "nvfp4" else None
-    tensors = codes.to(device), scales.to(device)
-    return ops.FourBitTensor(format, shape, *tensors, BLOCK_SIZES[format], global_scale=factor)
-
-
-def random_weight(format, shape, device, global_scale=0.25):
-    """With the default `global_scale`, bf16 holds every value."""
-    rows, columns = shape
-    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
-    blocks = (rows, columns // BLOCK_SIZES[format])
-    if format == "mxfp4":
-        scales = torch.randint(123, 129, blocks, dtype=torch.uint8)
-    else:
-        scales = (torch.randint(1, 16, blocks) / 4).to(FP8)
-    return weight_of(format, codes, scales, global_scale, device)
-
-
-def decode(weight):
-    codes = weight.codes.cpu().int()
-    codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-    exponent, mantissa = codes >> 1 & 3, (codes & 1) / 2
-    magnitudes = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1))
-    stored = weight.scales.cpu()
-    if weight.format == "mxfp4":
-        scales = (2 ** (stored.double() - 127)).float().masked_fill(stored == 255, torch.nan)
-    else:
-        scales = stored.float() * weight.global_scale.cpu()
-    values = torch.where(codes > 7, -magnitudes, magnitudes)
-    return values * scales.repeat_interleave(weight.block_size, 1)
 
 
 def shapes_for(format):

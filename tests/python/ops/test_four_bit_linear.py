@@ -9,13 +9,12 @@ import torch
 import four_bit_reference as reference
 from four_bit_reference import (
     KINDS,
-    GuardedAllocations,
-    among_nans,
     assert_close_product,
     kinds_for,
     random_weight,
     with_each_tensor,
 )
+from guarded_memory import GuardedAllocations, among_nans
 from narrowbit import ops
 from narrowbit.ops import _four_bit_linear
 from op_reference import FLOATS, activations, assert_same_bits
@@ -182,11 +181,8 @@ def test_thousands_of_rows(backend, shape):
 
 @pytest.mark.parametrize("backend", ["cuda", "cuda-sm80"], indirect=True)
 @pytest.mark.parametrize("shape", [(70, 333, 32), (1160, 1152, 128)], ids=str)
-def test_many_rows_through_pytorchs_product(backend, shape, monkeypatch):
+def test_many_rows_through_pytorchs_product(backend, shape, monkeypatch, fp32_sums):
     monkeypatch.undo()
-    for name in ("fp16", "bf16"):
-        flag = f"allow_{name}_reduced_precision_reduction"
-        monkeypatch.setattr(torch.backends.cuda.matmul, flag, False)
     x = torch.ones(4099, shape[1], dtype=torch.bfloat16, device=backend)
     assert "PyTorch" in ops.linear_4bit_kernel(x, random_weight("nf4", shape[:2], 64, backend))
     sweep(Gaussian, shape, backend, rows=[33, 4099])

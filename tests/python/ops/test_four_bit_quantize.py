@@ -12,12 +12,11 @@ from four_bit_reference import (
     BLOCK_SIZES,
     FORMATS,
     KINDS,
-    GuardedAllocations,
-    among_nans,
     random_weight,
     tensors_of,
     with_each_tensor,
 )
+from guarded_memory import GuardedAllocations, among_nans
 from narrowbit import ops
 from op_reference import FLOATS, activations, assert_same_bits
 

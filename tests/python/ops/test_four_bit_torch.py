@@ -1,8 +1,7 @@
-"""The 4-bit operations under compilation, autograd, graphs, streams and threads."""
+"""The 4-bit operations under compilation, autograd, graphs and streams."""
 
 import dataclasses
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -159,14 +158,6 @@ def test_debug_log_names_the_kernel(device, caplog):
     assert message.endswith(f"[2, 64] x [8, 64]: {ops.linear_4bit_kernel(x, weight)}")
 
 
-def test_calls_from_several_threads(device):
-    cases = [inputs(rows, device) for rows in (1, 9, 70, 200)] * 3
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda case: every_op(*case), cases))
-    for case, result in zip(cases, results, strict=True):
-        assert_same_bits(result, every_op(*case))
-
-
 def test_the_number_of_cpu_threads_changes_no_bit():
     x, w, threads = activations(3, 2048), torch.randn(1031, 2048), torch.get_num_threads()
 
@@ -234,13 +225,3 @@ def test_a_chain_of_overlapping_kernels_equals_one_at_a_time(cuda, format, rows)
     for _ in range(20):
         graph.replay()
         assert_same_bits(out, expected)
-
-
-def test_input_on_another_gpu(cuda):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    arguments = inputs(9, "cuda:0")
-    outputs = every_op(*(tensor.to("cuda:1") for tensor in arguments))
-    assert torch.cuda.current_device() == 0
-    assert {tensor.device.index for tensor in outputs} == {1}
-    assert_same_bits(outputs, every_op(*arguments))

@@ -5,15 +5,13 @@ import re
 import pytest
 import torch
 
-import op_reference as reference
 from narrowbit import ops
 from narrowbit.ops import _core
 from op_reference import (
     FLOATS,
     FP8,
-    assert_close_product,
+    assert_grouped_product,
     assert_same_bits,
-    decode,
     is_poisoned,
     poisoned,
     random_codes,
@@ -53,29 +51,8 @@ def operands(shape, code, device, scaling="channel", bias_dtype=torch.float32):
     }
 
 
-def check(out, a, a_scales, weight, weight_scales, expert_ids, bias):
-    """int8 exactly, and floats within the error of their sums."""
-    assert out.shape == (*expert_ids.shape, weight.shape[1])
-    ids = expert_ids.view(len(a), -1) if expert_ids.dim() == 1 else expert_ids
-    out = out.view(*ids.shape, -1)
-    is_routed = (ids >= 0) & (ids < len(weight))
-    assert not out[~is_routed].any()
-    # Hopper's fp8 tensor cores keep about 14 bits of a sum.
-    sum_error = 2**-11 if a.is_cuda and a.dtype == FP8 else 2**-18
-    values = a if a_scales is None or a.dtype == torch.int8 else decode(a, a_scales)
-    for expert in ids[is_routed].unique().tolist():
-        tokens, routes = (ids == expert).nonzero(as_tuple=True)
-        actual, added = out[tokens, routes], None if bias is None else bias[expert]
-        matrix = weight[expert], weight_scales[expert]
-        if a.dtype == torch.int8:
-            rows = a[tokens], a_scales.expand(len(a), 1)[tokens]
-            assert_same_bits(actual, reference.int8_matmul(*rows, *matrix, added, out.dtype))
-        else:
-            assert_close_product(actual, values[tokens], decode(*matrix), added, sum_error)
-
-
 def run_and_check(given, dtype=None):
-    check(ops.grouped_matmul(**given, out_dtype=dtype), **given)
+    assert_grouped_product(ops.grouped_matmul(**given, out_dtype=dtype), **given)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -116,7 +93,7 @@ def test_weight_only(backend, code, dtype, scaling):
         given |= {"a": torch.randn(given["a"].shape, device=backend).to(dtype), "a_scales": None}
         out = ops.grouped_matmul(**given)
         assert out.dtype == dtype
-        check(out, **given)
+        assert_grouped_product(out, **given)
 
 
 ROUTINGS = {
@@ -149,7 +126,7 @@ def test_a_padded_output_is_written_whole_and_no_further(backend, tokens):
         out = memory[1:-1, columns]
         order = ("a", "a_scales", "expert_ids", "weight", "weight_scales", "bias")
         _core.grouped_matmul(*(given[name] for name in order), out)
-        check(out.reshape(tokens, 2, 40), **given)
+        assert_grouped_product(out.reshape(tokens, 2, 40), **given)
         out.copy_(poisoned(out.shape, out.dtype, backend))
         assert is_poisoned(memory)
 
@@ -191,7 +168,7 @@ def test_strided_operands(backend, code, scaling, tokens):
     given = operands((tokens, 2, 3, 128, 272), code, backend, scaling)
     for name, tensor in given.items():
         for strided in layouts_of(tensor):
-            check(ops.grouped_matmul(**given | {name: strided}), **given)
+            assert_grouped_product(ops.grouped_matmul(**given | {name: strided}), **given)
 
 
 def test_leading_dimensions(device):
@@ -215,7 +192,7 @@ def test_compiles_without_graph_breaks(device, scaling):
     compiled = torch.compile(ops.grouped_matmul, fullgraph=True, backend="aot_eager")
     for tokens in (1, 7, 130):
         given = operands((tokens, 2, 3, 136, 256), FP8, device, scaling)
-        check(compiled(**given), **given)
+        assert_grouped_product(compiled(**given), **given)
 
 
 def test_meta_tensors():
@@ -235,7 +212,7 @@ def test_graph_replay_follows_new_routes(gpu_backend, tokens):
     for name, tensor in fresh.items():
         captured[name].copy_(tensor)
     graph.replay()
-    check(out, **fresh)
+    assert_grouped_product(out, **fresh)
 
 
 @each_code

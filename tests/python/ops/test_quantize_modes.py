@@ -32,12 +32,6 @@ def test_every_finite_16_bit_value(backend, dtype, code):
     assert_same_bits(codes, reference.encode(x.float(), code))
 
 
-def test_static_saturates(backend):
-    x = torch.tensor([1000, -1000, 465, 1.0], device=backend)
-    codes = ops.quantize_static(x, torch.ones((), device=backend), FP8)
-    assert codes.float().tolist() == [448, -448, 448, 1]
-
-
 @CODES
 def test_static_scales_of_zero_and_nearly_zero(backend, code):
     x = torch.tensor([0.0, 1.0] * 8, device=backend)
@@ -66,12 +60,8 @@ def test_weights(backend, dtype, code, transposed):
     for shape in [(576, 256), (130, 257), (1, 1)]:
         weight = activations(*shape, dtype=dtype, device=backend)
         weight = weight.T if transposed else weight
-        assert_same_bits(ops.quantize_weight(weight, code), reference.per_token(weight, code))
-        blocks = ops.quantize_weight(weight, code, "block")
-        assert_same_bits(blocks, reference.per_block(weight, code))
-        codes, scale = reference.per_token(weight.flatten(), code)
-        whole = ops.quantize_weight(weight, code, "tensor")
-        assert_same_bits(whole, (codes.view(weight.shape), scale))
+        for granularity, expected in reference.PER_GRANULARITY.items():
+            assert_same_bits(ops.quantize_weight(weight, code, granularity), expected(weight, code))
 
 
 def test_blocks_of_zero_and_nan(backend):

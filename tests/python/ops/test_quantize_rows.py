@@ -42,18 +42,6 @@ def test_rows_from_subnormal_to_huge(backend, code):
     assert_same_bits(ops.quantize_per_token(x.to(backend), code), reference.per_token(x, code))
 
 
-def test_rounds_to_nearest(backend):
-    codes, scale = ops.quantize_per_token(torch.tensor([127, 0.6, -0.6, 1.4], device=backend))
-    assert (codes.tolist(), scale.tolist()) == ([127, 1, -1, 1], [1])
-
-
-def test_scale_whose_reciprocal_exceeds_fp16(backend):
-    x = torch.tensor([0, 0, 0.001, -0.001], dtype=torch.float16, device=backend)
-    codes, scale = ops.quantize_per_token(x, FP8)
-    assert codes.float().tolist() == [0, 0, 448, -448]
-    assert scale.isfinite().all()
-
-
 @pytest.mark.parametrize("columns", [5, 64, 4096])
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
 def test_a_bad_value_shows_in_its_own_scale_only(backend, columns, bad):

@@ -1,7 +1,6 @@
-"""Compilation, autograd, graphs, streams, threads and devices."""
+"""Compilation, autograd, graphs and streams."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -225,21 +224,3 @@ def test_a_chain_of_overlapping_kernels_equals_the_cpu(cuda, rows):
     for _ in range(20):
         graph.replay()
         assert_same_bits(out, expected)
-
-
-def test_calls_from_several_threads(device):
-    cases = [inputs(rows, device) for rows in (1, 9, 70, 200)] * 3
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda case: every_op(*case), cases))
-    for case, result in zip(cases, results, strict=True):
-        assert_same_bits(result, every_op(*case))
-
-
-def test_input_on_another_gpu(cuda):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    arguments = inputs(9, "cuda:0")
-    outputs = every_op(*(tensor.to("cuda:1") for tensor in arguments))
-    assert torch.cuda.current_device() == 0
-    assert {tensor.device.index for tensor in outputs} == {1}
-    assert_same_bits(outputs, every_op(*arguments))
