@@ -7,6 +7,10 @@ from torch import Tensor
 
 WINDOWS = 16
 WINDOW_TOKENS = 512
+_LONG_TEXT = 2**19  # characters. Encoding takes some 250 bytes of memory for each
+_LONGEST_WORD = 100
+# Cutting a text short may change its last few tokens.
+_SPARE_TOKENS = 64
 
 
 def text_windows(
@@ -29,17 +33,53 @@ def text_windows(
     for name, count in (("windows", windows), ("length", length)):
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"text_windows: `{name}` is {count!r}, but needs to be 1 or more")
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if not ids or text.isspace():
-        raise ValueError("text_windows: `text` is blank, but calibration needs some tokens")
     before, after = special_tokens(tokenizer)
     length = context_length(model, min(length, getattr(tokenizer, "model_max_length", length)))
-    span = min(max(length - len(before) - len(after), 1), len(ids))
+    span = max(length - len(before) - len(after), 1)
+    rows = _by_characters(tokenizer, text, windows, span, between)
+    rows = rows or _by_tokens(encode(tokenizer, text), windows, span, between)
+    if not rows or text.isspace():
+        raise ValueError("text_windows: `text` is blank, but calibration needs some tokens")
+    return [torch.tensor([before + ids + after]) for ids in rows]
+
+
+def _by_tokens(ids: list[int], windows: int, span: int, between: bool) -> list[list[int]]:
+    if not ids:
+        return []
+    span = min(span, len(ids))
     count = min(windows, len(ids) // span)
     stride = len(ids) // count
     offset = min(stride // 2, stride - span) if between else 0
-    starts = (index * stride + offset for index in range(count))
-    return [torch.tensor([before + ids[start : start + span] + after]) for start in starts]
+    return [ids[start : start + span] for start in range(offset, count * stride, stride)]
+
+
+def _by_characters(
+    tokenizer: Any, text: str, windows: int, span: int, between: bool
+) -> list[list[int]]:
+    """Encodes only the windows of a long text. Empty if some place has too few tokens for one."""
+    if len(text) <= _LONG_TEXT:
+        return []
+    share, rows = len(text) // (2 * windows), []
+    for start in range(share if between else 0, 2 * windows * share, max(2 * share, 1)):
+        word = max(text.find(" ", start, start + _LONGEST_WORD), start) if start else 0
+        rows.append(first_tokens(tokenizer, text[word : start + share], span))
+    return rows if all(len(ids) == span for ids in rows) else []
+
+
+def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
+    """A tokenizer takes far more time and memory than the text, so it is given only the start."""
+    wanted = count + _SPARE_TOKENS
+    characters = 5 * wanted
+    while True:
+        ids = encode(tokenizer, text[:characters])
+        if len(ids) >= wanted or characters >= len(text):
+            return ids[:count]
+        characters *= 2
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return ids
 
 
 def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

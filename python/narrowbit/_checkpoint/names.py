@@ -114,7 +114,8 @@ def saved_paths(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str] |
 
     Returns None if it would fuse one of the layers with another, or part it from its scales.
     """
-    if not isinstance(model, PreTrainedModel):  # diffusers renames nothing
+    # diffusers renames nothing. Even without a rule, transformers would compile a regex a tensor.
+    if not isinstance(model, PreTrainedModel) or getattr(model, "_weight_conversions", None) == []:
         return {path: path for path in map(layer_path, keys)}
     probes = {key: torch.empty(1, 1, device="meta") for key in keys}
     try:

@@ -1,11 +1,11 @@
 """Finds the rule of a plan that decides each layer, or each attention block."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from narrowbit._plan.plan import Rule
 from narrowbit._selection.listing import abridged, by_reason
-from narrowbit._selection.patterns import FLOAT, covers, literal
+from narrowbit._selection.patterns import FLOAT, Names, literal
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,11 @@ def apply_rules(
     """The scheme of each target that a rule decides, and a warning for each idle rule."""
     decided: dict[str, str] = {}
     warnings = []
+    owners = {alias: name for name, aliases in targets.names.items() for alias in aliases}
+    index = Names(owners)
     for rule in rules:
         where = f"{label} {rule.pattern!r} ({rule.scheme})"
-        matches = _matches(rule, targets)
+        matches = _open_to(rule, (owners[own] for own in index.covered_by(rule.pattern)), targets)
         if not matches:
             raise ValueError(f"{where} matches no {targets.noun}; {_hint(targets)}")
         reached = _reached(rule, matches, targets, decided)
@@ -44,13 +46,9 @@ def apply_rules(
     return decided, warnings
 
 
-def _matches(rule: Rule, targets: Targets) -> list[str]:
+def _open_to(rule: Rule, covered: Iterable[str], targets: Targets) -> list[str]:
     closed = () if rule.scheme == FLOAT else {*targets.by_name} - {component_of(rule.pattern)}
-    return [
-        name
-        for name, aliases in targets.names.items()
-        if component_of(name) not in closed and any(covers(rule.pattern, own) for own in aliases)
-    ]
+    return [name for name in dict.fromkeys(covered) if component_of(name) not in closed]
 
 
 def _reached(

@@ -1,6 +1,6 @@
 """Gives each layer of a model its scheme: the one for all, or that of its rule in a plan."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -64,11 +64,12 @@ def plan_candidates(
     return selection
 
 
-def takes(model: nn.Module, name: str, scheme: Scheme) -> bool:
-    """Whether `scheme` can quantize the candidate `name`."""
-    layer = model.get_submodule(name)
-    names = [path for path, own in model.named_modules(remove_duplicate=False) if own is layer]
-    return scheme_limit(model, layer, names, scheme) is None
+def usable_schemes(model: nn.Module, schemes: Sequence[Scheme]) -> dict[str, list[Scheme]]:
+    """Those that can quantize each layer or experts module, in the model's order."""
+    return {
+        names[0]: [own for own in schemes if scheme_limit(model, layer, names, own) is None]
+        for layer, names in layer_names(model).items()
+    }
 
 
 def check_not_empty(subject: str, selection: Selection) -> None:

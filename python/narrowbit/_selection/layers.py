@@ -14,7 +14,7 @@ from narrowbit._nn.float_experts import experts_obstacle, is_float_experts
 from narrowbit._nn.float_layers import conversion_obstacle, is_finite, is_float_linear, weight_of
 from narrowbit._nn.schemes import GROUP_SIZES
 from narrowbit._nn.sharing import tied_modules
-from narrowbit._selection.patterns import covers
+from narrowbit._selection.patterns import Names
 from narrowbit._selection.sensitive import sensitive_modules
 from narrowbit._selection.weight_readers import dtype_donors, weight_reader
 
@@ -120,8 +120,10 @@ def _sensitive(
 
 def _skipped_names(names: list[str], skip: Iterable[str] | None) -> set[str]:
     skipped: set[str] = set()
-    for entry in checked_entries("skip", skip):
-        if not (matches := [name for name in names if covers(entry, name)]):
+    entries = checked_entries("skip", skip)
+    index = Names(names if entries else ())
+    for entry in entries:
+        if not (matches := index.covered_by(entry)):
             raise ValueError(
                 f"quantize: `skip` has {entry!r}, which matches no module; "
                 f"it needs a name such as {names[-1]!r}, the end of one, or a glob"

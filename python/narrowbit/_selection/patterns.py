@@ -1,16 +1,35 @@
 """How a `skip` entry or a plan's pattern matches the names of modules."""
 
 import glob
-from collections import Counter
-from collections.abc import Collection, Mapping
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 FLOAT = "float"
 
 
-def covers(pattern: str, name: str) -> bool:
-    """Whether it matches whole trailing components of the name, or of a module above."""
-    return bool(name) and fnmatchcase(f".{name}.", f"*.{pattern}.*")
+class Names:
+    """Modules' names, indexed: a plan may have a rule for each, and each rule needs its matches."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = [name for name in names if name]
+        self._by_run: dict[str, list[str]] = defaultdict(list)
+        for name in self._names:
+            parts = name.split(".")
+            spans = itertools.combinations(range(len(parts) + 1), 2)
+            for run in {".".join(parts[start:stop]) for start, stop in spans}:
+                self._by_run[run].append(name)
+
+    def holding(self, run: str) -> list[str]:
+        """Those in which `run` stands as whole components."""
+        return self._by_run.get(run, [])
+
+    def covered_by(self, pattern: str) -> list[str]:
+        """Those whose whole trailing components it matches, or those of a module above."""
+        if literal(pattern) == pattern:
+            return self.holding(pattern)
+        return [name for name in self._names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
 
 
 def literal(name: str) -> str:
@@ -24,10 +43,7 @@ def short_rules(schemes: Mapping[str, str], sensitive: Collection[str]) -> list[
     exceptions = [
         name for name, own in schemes.items() if own != (FLOAT if name in sensitive else usual)
     ]
-
-    def covered(name: str) -> list[str]:
-        return [other for other in schemes if f".{name}." in f".{other}."]
-
+    covered = Names(schemes).holding
     # A name also matches the longer ones that hold it, so those need earlier rules of their own.
     named = {other for name in exceptions for other in covered(name)}
     ordered = sorted(filter(named.__contains__, schemes), key=lambda name: len(covered(name)))

@@ -17,7 +17,7 @@ from narrowbit._calibration.memo import Memo
 from narrowbit._nn import SCHEMES, Scheme
 from narrowbit._plan import CalibrationRecord, Plan
 from narrowbit._plan.plan import plan_for
-from narrowbit._quantize import plan_candidates, takes
+from narrowbit._quantize import plan_candidates, usable_schemes
 from narrowbit._quantize.assignment import check_not_empty
 from narrowbit._tune.frontier import Picks
 from narrowbit._tune.parts import Part, attention_part, layer_part, sharing_groups
@@ -63,8 +63,9 @@ def survey(subject: Subject, request: Request, memo: Memo, progress: Progress) -
     candidates = plan_candidates(model, subject.skip)
     check_not_empty(subject.name, candidates)
     schemes = _schemes(request, input_device(model))
-    names = [name for name, _ in model.named_modules() if name in candidates.aliases]
-    wanted = {name: [own for own in schemes if takes(model, name, own)] for name in names}
+    usable = usable_schemes(model, schemes)
+    names = [name for name in usable if name in candidates.aliases]
+    wanted = {name: usable[name] for name in names}
     subject.prepare(memo, progress)
     study = study_model(
         model,

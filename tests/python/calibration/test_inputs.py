@@ -144,6 +144,21 @@ def test_text_windows_spread_over_the_text_and_fit_the_model():
         text_windows(tokenizer, " \n")
 
 
+@pytest.mark.parametrize("repeats", [2**16, 2**20])
+def test_of_a_long_text_only_the_windows_are_encoded(repeats):
+    tokenizer, sizes = tiny_tokenizer(), []
+
+    def counting(text, **options):
+        sizes.append(len(text))
+        return tokenizer(text, **options)
+
+    text = "".join(f" {letter}{letter}" * repeats for letter in "abcd")
+    for between, letters in ((False, "ac"), (True, "bd")):
+        windows = text_windows(counting, text, windows=2, length=6, between=between)
+        assert [tokenizer.decode(ids[0]) for ids in windows] == [f" {x}{x}" * 2 for x in letters]
+    assert sum(sizes) < 2000
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @torch.no_grad()
 def test_sampling_feeds_the_model_each_token_once(family):

@@ -1,5 +1,7 @@
+import itertools
 import random
 import re
+from fnmatch import fnmatchcase
 
 import pytest
 from torch import nn
@@ -8,7 +10,8 @@ import narrowbit
 from narrowbit._nn import SCHEMES
 from narrowbit._plan import Rule
 from narrowbit._plan.plan import plan_for
-from narrowbit._quantize import plan_candidates, quantize_with_report, takes
+from narrowbit._quantize import plan_candidates, quantize_with_report, usable_schemes
+from narrowbit._selection.patterns import Names
 from plans.support import families, plan_of
 from tiny_models import tiny_model
 
@@ -31,7 +34,7 @@ def test_the_first_match_wins_and_the_rest_stays_float():
 def test_a_layer_that_its_scheme_cannot_take_is_reported():
     model = nn.Sequential(nn.Linear(64, 40), nn.Linear(40, 8))
     assert plan_candidates(model, None).layers.keys() == {"0", "1"}
-    assert [takes(model, name, SCHEMES["int4"]) for name in "01"] == [True, False]
+    assert usable_schemes(model, [SCHEMES["int4"]]) == {"0": [SCHEMES["int4"]], "1": []}
     report = quantize_with_report(model, plan_of({"*": "int4"}))
     assert report.kept_float == {"1": "int4 needs a multiple of 32 inputs"}
 
@@ -88,3 +91,12 @@ def test_plan_for_reproduces_names_that_match_one_another(seed):
     schemes = {name: choose(["float", "int8", "int4"]) for name in names}
     narrowbit.quantize(model, plan_for(schemes, {}))
     assert families(model) == {name: own for name, own in schemes.items() if own != "float"}
+
+
+def test_a_name_covers_what_it_would_as_a_glob():
+    paths = itertools.product(["a", "ab", "1", "11"], repeat=3)
+    names = sorted({".".join(path[:length]) for path in paths for length in range(4)})
+    index = Names(names)
+    for pattern in [*names, "b", "a.", ".a", "a..1"]:
+        expected = [name for name in names if name and fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        assert index.covered_by(pattern) == expected, pattern

@@ -14,9 +14,8 @@ from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.saving import staged_checkpoint
 from narrowbit._cli.terminal import note
 from narrowbit._diffusion import quantize_pipeline
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, calls_in
-from narrowbit._diffusion.checkpoint import load
-from narrowbit._diffusion.checkpoint.saving import save_with
+from narrowbit._diffusion.calibration_file import calls_in
+from narrowbit._diffusion.checkpoint import load, save
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
 from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
@@ -102,14 +101,8 @@ def _in_memory(
         report = quantize_pipeline(
             pipeline, progress=progress, **with_inputs(job.scheme, calls), **_choices(job)
         )
-
-    def add_calls(folder: Path) -> None:
-        record = report.plan.calibration if report.plan else None
-        if job.text and record and record.source == CALIBRATION_FILE:
-            (folder / CALIBRATION_FILE).write_text(job.text, encoding="utf-8")
-
     progress("Saving", 0, 0)
-    save_with(pipeline, job.target, add_calls, format=job.format, force=job.force)
+    save(pipeline, job.target, format=job.format, force=job.force)
     return report
 
 

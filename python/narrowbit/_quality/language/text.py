@@ -7,15 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit._calibration import Progress, sampling
-from narrowbit._calibration.text import special_tokens
+from narrowbit._calibration.text import encode, first_tokens, special_tokens
 from narrowbit._quality.language.windows import cut_windows
 from narrowbit._text_file import read_verbatim
 
 SEED = sampling.SEED + 1
 # Batches must not repeat those of a nearby seed. PyTorch reads only a seed's low 32 bits.
 _SEED_STEP = 1_000_003
-# Cutting a text short may change its last few tokens.
-_SPARE_TOKENS = 64
 _STRING = "a string"
 _PROBE = "The 2 Quick  brown foxes,\n\tnaïve 日本語 12345!"
 
@@ -30,24 +28,13 @@ def named_text(text: str | os.PathLike[str]) -> tuple[str, str]:
 def text_to_windows(tokenizer: Any, name: str, text: str, count: int, window: int) -> Tensor:
     """The text's first `count` windows, or as many as it fills."""
     start = special_tokens(tokenizer)[0]
-    ids = (start + _first_tokens(tokenizer, text, count * window))[: count * window]
+    ids = (start + first_tokens(tokenizer, text, count * window))[: count * window]
     if len(ids) < window:
         name = f"the string {text[:40]!r}, which names no file," if name == _STRING else name
         raise ValueError(
             f"too little text: {name} has {len(ids)} tokens, but one window takes {window}"
         )
     return cut_windows(torch.tensor(ids, device="cpu"), window, _bos(tokenizer))
-
-
-def _first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
-    """A tokenizer takes far more time and memory than the text, so it is given only the start."""
-    wanted = count + _SPARE_TOKENS
-    characters = 5 * wanted
-    while True:
-        ids: list[int] = _encode(tokenizer, text[:characters])
-        if len(ids) >= wanted or characters >= len(text):
-            return ids[:count]
-        characters *= 2
 
 
 def sampled_windows(
@@ -81,13 +68,9 @@ def tokenizer_difference(first: Any, second: Any, text: str) -> str | None:
     if special_tokens(first) != special_tokens(second):
         return "they put different special tokens around a text"
     sample = _PROBE + text[:10_000]
-    if _encode(first, sample) != _encode(second, sample):
+    if encode(first, sample) != encode(second, sample):
         return "they split the same text differently"
     return None
-
-
-def _encode(tokenizer: Any, text: str) -> Any:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def _bos(tokenizer: Any) -> int | None:
