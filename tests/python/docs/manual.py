@@ -27,9 +27,13 @@ class Block:
 class Page:
     path: Path
     blocks: list[Block] = field(default_factory=list)
-    spans: list[str] = field(default_factory=list)  # of code within the text
+    # Of code within the text, by the anchor of the heading above them.
+    sections: dict[str, list[str]] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
-    anchors: set[str] = field(default_factory=set)
+
+    @property
+    def spans(self):
+        return [span for spans in self.sections.values() for span in spans]
 
 
 def read_page(path):
@@ -45,10 +49,10 @@ def read_page(path):
             language = "sh" if _COMMAND.match(token.content) else "text"
             page.blocks.append(Block(path, token.map[0] + 1, language, token.content))
         elif token.type == "heading_open":
-            page.anchors.add(_anchor(tokens[index + 1], page.anchors))
+            spans = page.sections[_anchor(tokens[index + 1], page.sections)] = []
         for child in token.children or ():
             if child.type == "code_inline":
-                page.spans.append(child.content)
+                spans.append(child.content)
             elif child.type in ("link_open", "image"):
                 page.links.append(child.attrs.get("href") or child.attrs["src"])
     return page

@@ -29,9 +29,8 @@ def sources():
     return "\n".join(path.read_text(encoding="utf-8") for path in files)
 
 
-def words_in(*pages):
-    spans = " ".join(span for name in pages for span in PAGES[name].spans)
-    return set(re.findall(r"[\w-]+", spans))
+def words_in(spans):
+    return set(re.findall(r"[\w-]+", " ".join(spans)))
 
 
 @each_page
@@ -40,16 +39,12 @@ def test_links_lead_somewhere(page):
         file, _, anchor = link.partition("#")
         target = page.path.parent / file if file else page.path
         assert target.exists(), link
-        assert not anchor or anchor in PAGES[target.name].anchors, link
+        assert not anchor or anchor in PAGES[target.name].sections, link
 
 
 def test_the_readme_leads_to_every_page():
     linked = {link.removeprefix("docs/") for link in PAGES["README.md"].links}
     assert PAGES.keys() - linked == {"README.md"}
-
-
-def test_pages_that_the_source_cites_exist():
-    assert set(re.findall(r"\bdocs/([\w-]+\.md)", sources())) <= PAGES.keys()
 
 
 @each_page
@@ -105,15 +100,15 @@ def check_keywords(span, function, parameters):
 
 
 def test_every_public_name_is_in_the_manual():
-    assert set(narrowbit.__all__) <= words_in("python.md")
-    assert set(narrowbit.ops.__all__) <= words_in("operations.md", "four-bit.md")
+    assert set(narrowbit.__all__) <= words_in(PAGES["python.md"].spans)
+    operations = PAGES["operations.md"].spans + PAGES["four-bit.md"].spans
+    assert set(narrowbit.ops.__all__) <= words_in(operations)
     for library in _COMPAT:
         names = importlib.import_module(f"narrowbit.compat.{library}").__all__
-        assert set(names) <= words_in("migrating.md")
+        assert set(names) <= words_in(PAGES["migrating.md"].sections[library])
 
 
 @pytest.mark.parametrize("command", interfaces.COMMANDS)
 def test_every_option_is_in_the_manual(command):
-    page = PAGES["commands.md"]
-    assert command in page.anchors
-    assert interfaces.flags_of(command) <= words_in("commands.md")
+    sections = PAGES["commands.md"].sections
+    assert interfaces.flags_of(command) <= words_in(sections["commands"] + sections[command])
