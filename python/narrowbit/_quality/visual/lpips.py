@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from narrowbit._quality.visual.extra import require
 from narrowbit._quality.visual.frames import Frames, as_bytes, as_clip, as_floats, is_clip, size_of
 
 PICTURE_SIDE = 256
+_EPSILON = 1e-8  # as in torchmetrics
 
 
 class Lpips:
@@ -28,11 +29,12 @@ class Lpips:
         self.device = torch.device("cpu")
         self._backbone, self._is_resizing = backbone, not full_resolution
         features, source = backbone_features(backbone, weights)
-        self._network = _network(backbone, features, source)
+        self._network: Any = _network(backbone, features, source)
         digest = hashlib.sha256()
         for tensor in self._network.get_submodule("net").parameters():
             digest.update(tensor.numpy().tobytes())
         self._weights = f"{source} (SHA-256 {digest.hexdigest()[:12]})"
+        self._network.to(memory_format=torch.channels_last)  # a third faster on a CPU
 
     def to(self, device: str | torch.device) -> Self:
         self.device = torch.device(device)
@@ -51,16 +53,27 @@ class Lpips:
                 "pixels each way"
             )
 
-    def __call__(self, reference: Frames, candidate: Frames) -> list[float]:
-        """The distance of each frame. They go one at a time, so memory does not grow with them."""
+    def __call__(self, reference: Frames, *others: Frames) -> list[list[float]]:
+        """For each of `others`, the distance of each frame. Memory does not grow with frames."""
+        clips = [reference, *others]
         if self._is_resizing and not is_clip(reference):
-            reference, candidate = _resized(reference), _resized(candidate)
+            clips = [_resized(picture) for picture in clips]
+        distances = []
         with true_float32(self.device):
-            distances = [
-                self._network(on_device(a, self.device), on_device(b, self.device), normalize=True)
-                for a, b in zip(as_clip(reference), as_clip(candidate), strict=True)
-            ]
-        return torch.cat(distances).flatten().tolist()
+            for first, *rest in zip(*map(as_clip, clips), strict=True):
+                features = self._features(first)
+                distances += [self._distance(features, self._features(other)) for other in rest]
+        return torch.stack(distances).view(-1, len(others)).T.tolist()
+
+    def _features(self, picture: Frames) -> list[Tensor]:
+        """Each layer's activations, of unit length at each position."""
+        scaled = self._network.scaling_layer(2 * on_device(picture, self.device) - 1)
+        layers = self._network.net(scaled.clone(memory_format=torch.channels_last))
+        return [x * (x.square().sum(1, keepdim=True) + _EPSILON).rsqrt() for x in layers]
+
+    def _distance(self, first: list[Tensor], second: list[Tensor]) -> Tensor:
+        layers = zip(self._network.lins, first, second, strict=True)
+        return torch.stack([head((a - b).square()).mean() for head, a, b in layers]).sum()
 
 
 def on_device(picture: Frames, device: torch.device) -> Tensor:

@@ -77,22 +77,17 @@ class Scoreboard:
         for fault in faults_of(*spans):
             self._faults.setdefault(fault, []).append(_label(name, seed))
 
-        distances = self._distances(reference, candidate, np.isfinite(spans[0] + spans[1]))
+        found = self._lpips(reference, candidate, *(() if repeat is None else (repeat,)))
+        distances = _where_finite(found[0], spans[0] + spans[1])
         scores = {"lpips": float(distances.mean())}
         if repeat is not None:
-            are_finite = np.isfinite(spans[0] + contrasts(repeat))
-            scores["noise_floor"] = float(self._distances(reference, repeat, are_finite).mean())
+            floor = _where_finite(found[1], spans[0] + contrasts(repeat))
+            scores["noise_floor"] = float(floor.mean())
         scores |= pixel_scores(reference, candidate, self._lpips.device)
         worst = distances.argmax()
         thumbnails = (_thumbnail(as_clip(frames)[worst]) for frames in (reference, candidate))
         by_frame = tuple(distances.tolist()) if task == "video" else ()
         self._keep(Sample(name, seed, scores, by_frame, *thumbnails))
-
-    def _distances(
-        self, first: Frames, second: Frames, are_finite: NDArray[np.bool_]
-    ) -> NDArray[np.float64]:
-        """The resize works on bytes, in which NaN would pass for black."""
-        return np.where(are_finite, self._lpips(first, second), math.nan)
 
     def _keep(self, sample: Sample) -> None:
         samples = self._samples
@@ -137,6 +132,11 @@ class Scoreboard:
             worst=float(values.min() if key in _HIGHER_IS_BETTER else values.max()),
             limit=limit if key == "lpips" else None,
         )
+
+
+def _where_finite(distances: list[float], spans: NDArray[np.floating]) -> NDArray[np.float64]:
+    """The resize works on bytes, in which NaN would pass for black."""
+    return np.where(np.isfinite(spans), distances, math.nan)
 
 
 def _label(name: str, seed: int | None) -> str:
