@@ -14,7 +14,7 @@ def choose_device(name: str | None) -> torch.device:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--device is {name!r}, but must be cpu, cuda or cuda:N")
+        raise ValueError(f"--device is {name!r}, but needs to be cpu, cuda or cuda:N")
     if device.type == "cuda":
         if problem := _cuda_problem():
             raise ValueError(f"--device is {name!r}, but {problem}; see `narrowbit doctor`")

@@ -38,7 +38,7 @@ CpuIsa parse_isa(std::string_view name, const char* source) {
     if (name == to_string(isa)) return isa;
   }
   throw std::invalid_argument(std::string(source) + " is '" + std::string(name) +
-                              "', but must be portable, avx2 or avx512");
+                              "', but needs to be portable, avx2 or avx512");
 }
 
 CpuIsa environment_limit() {

@@ -3,8 +3,6 @@
 Its own rules are regexes, which it tries one by one on each name. Ours look the name up.
 """
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -23,6 +21,7 @@ from narrowbit._checkpoint.contents import Contents
 from narrowbit._checkpoint.experts import stackable_layers
 from narrowbit._checkpoint.files import StoredTensor
 from narrowbit._checkpoint.layout import quantized_layers
+from narrowbit._heap import release_freed_memory
 from narrowbit._nn import QuantizedLinear
 
 # From a device to some of a layer's tensors, by their names within the layer.
@@ -114,12 +113,6 @@ def _decoded(
         codes = made[storage.codes] if storage.codes in made else own[storage.codes].read(device)
         made |= storage.derived(codes)
     return made
-
-
-def release_freed_memory() -> None:
-    """glibc keeps the gaps that temporaries leave between layers, which can double a model."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class _Renaming(WeightRenaming):

@@ -44,7 +44,7 @@ def choose_writer(
 ) -> Writer:
     if requested is not None and requested not in WRITERS:
         raise CheckpointError(
-            f"save: format is {requested!r}, but must be one of {', '.join(WRITERS)}"
+            f"save: format is {requested!r}, but needs to be one of {', '.join(WRITERS)}"
         )
     schemes = set(schemes)
     able = [name for name, writer in WRITERS.items() if all(map(writer.holds, schemes))]
@@ -60,7 +60,7 @@ def choose_writer(
         raise CheckpointError(f"save: model has {used} layers, which no format holds together")
     if requested is not None and requested not in able:
         raise CheckpointError(
-            f"save: format is {requested!r}, but must be {' or '.join(able)} for {used}"
+            f"save: format is {requested!r}, but needs to be {' or '.join(able)} for {used}"
         )
     return WRITERS[requested or (preferred if preferred in able else able[0])]
 
@@ -69,7 +69,7 @@ def read_block(block: object, file: object) -> Reading:
     """Reads a `quantization_config` block. `file` is where it came from, for errors."""
     try:
         if not isinstance(block, dict):
-            raise CheckpointError(f"is {block!r}, but must be an object")
+            raise CheckpointError(f"is {block!r}, but needs to be an object")
         method = block.get("quant_method")
         if not isinstance(method, str) or method not in READERS:
             raise CheckpointError(

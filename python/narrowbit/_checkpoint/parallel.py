@@ -124,7 +124,7 @@ def _checked_style(model: PreTrainedModel, path: str, processes: int) -> Any:
     if (style := model.tp_plan.get(pattern)) in _WHOLE_STYLES:
         return style
     if style not in _STYLES:
-        raise _refusal(path, f"its style is {style}, but must be one of {', '.join(_STYLES)}")
+        raise _refusal(path, f"its style is {style}, but needs to be one of {', '.join(_STYLES)}")
     layer: Any = model.get_submodule(path)
     gathers_input, gathers_output = _STYLES[style]
     for size in (layer.out_features, layer.in_features if gathers_input else 0):

@@ -20,6 +20,7 @@ from narrowbit._checkpoint.origin import Origin, origin_of, remember
 from narrowbit._checkpoint.placeholders import restore_shapes
 from narrowbit._checkpoint.problems import CheckpointError
 from narrowbit._checkpoint.validation import check_complete, check_values
+from narrowbit._heap import release_freed_memory
 
 register_quantization_config(METHOD)(StoredConfig)
 
@@ -141,7 +142,7 @@ class Quantizer(HfQuantizer):
         del self._conversions, layers  # or each expert's layers would outlive their stacking
         for own in experts.quantized_experts(model).values():
             own.stack()
-            conversions.release_freed_memory()
+            release_freed_memory()
         mark_quantized(model)
 
 

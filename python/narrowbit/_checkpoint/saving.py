@@ -111,7 +111,7 @@ def _saveable(model: object) -> PreTrainedModel:
         )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
-            f"save: model is a {type(model).__name__}, but must be a transformers model, which "
+            f"save: model is a {type(model).__name__}, but needs to be a transformers model, which "
             "load can rebuild from its config. For any other module save model.state_dict(), and "
             "load that into a copy quantized with the same scheme."
         )

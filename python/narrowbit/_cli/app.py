@@ -1,14 +1,15 @@
 """The table of commands, and how an error becomes one line and an exit status."""
 
+import functools
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 import narrowbit
-from narrowbit._cli.bench import BenchCommand, bench
+from narrowbit._cli.bench.command import BenchCommand, bench
 from narrowbit._cli.doctor import doctor
 from narrowbit._cli.gate import gate
 from narrowbit._cli.generate.command import generate
@@ -17,6 +18,7 @@ from narrowbit._cli.log import logging_from_environment, one_line, own_warnings_
 from narrowbit._cli.quantize.command import quantize
 from narrowbit._cli.signals import interrupting_on_signals
 from narrowbit._cli.tune import tune
+from narrowbit._errors import describe_error
 
 _BAD_INPUT = 2
 _SIGNALLED = 128  # plus the signal's number, as a shell reports it
@@ -45,40 +47,42 @@ def _before_any_command(
     """Quantize models to 8 or 4 bits and run them fast."""
 
 
-app.command()(quantize)
-app.command()(generate)
-app.command()(gate)
-app.command()(tune)
-app.command()(inspect)
-app.command(cls=BenchCommand)(bench)
-app.command()(doctor)
+def _failing_in_one_line(command: Callable[..., None]) -> Callable[..., None]:
+    """A traceback, or typer's answer to a closed pipe, exits with 1 and so passes for a verdict."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except typer.Exit:
+            raise
+        except Exception as error:
+            _log.debug("the command failed", exc_info=True)
+            hint = " (`narrowbit doctor` checks the installation)" * isinstance(error, ImportError)
+            raise typer.Exit(_fail(describe_error(error) + hint)) from None
+
+    return run
+
+
+for _command in (quantize, generate, gate, tune, inspect, bench, doctor):
+    app.command(cls=BenchCommand if _command is bench else None)(_failing_in_one_line(_command))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with logging_from_environment(), own_warnings_as_lines():
-            return _run(arguments)
+        with (
+            logging_from_environment(),
+            own_warnings_as_lines(),
+            interrupting_on_signals() as signals,
+        ):
+            status = typer.main.get_command(app).main(arguments, "narrowbit", standalone_mode=False)
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "narrowbit"
         return _fail(f"{error.format_message()} (see `{path} --help`)")
-    except ImportError as error:
-        return _fail(f"{error} (`narrowbit doctor` checks the installation)")
-    except OSError as error:
-        named = error.strerror and error.filename
-        return _fail(f"{error.filename}: {error.strerror}" if named else str(error))
-    except ValueError as error:
+    except ValueError as error:  # in the environment
         return _fail(str(error))
-
-
-def _run(arguments: list[str]) -> int:
-    try:
-        with interrupting_on_signals() as signals:
-            status = typer.main.get_command(app).main(arguments, "narrowbit", standalone_mode=False)
-    except Exception:
-        _log.debug("the command failed", exc_info=True)
-        raise
     return _SIGNALLED + signals[0] if signals else int(status or 0)
 
 

@@ -83,19 +83,16 @@ def gate(
 
     from narrowbit._cli.reports import check_report_paths, deliver, save_report
     from narrowbit._cli.terminal import progress_display
-    from narrowbit._quality.gate import describe_error, run_gate
+    from narrowbit._quality.gate import run_gate
     from narrowbit._quality.options import OPTIONS
 
     paths = reports or []
     check_report_paths(paths, text, prompt_file, calibration, plan)
     given = {name: value for name, value in arguments.items() if name in OPTIONS}
     save = functools.partial(save_report, paths=paths)
-    try:
-        with progress_display() as progress:
-            report = run_gate(reference, candidate, given, select or (), flag, progress, save)
-        deliver(report, paths, as_json=as_json)
-    except Exception as error:  # a traceback would exit with 1, and so pass for a verdict
-        raise ValueError(describe_error(error)) from error
+    with progress_display() as progress:
+        report = run_gate(reference, candidate, given, select or (), flag, progress, save)
+    deliver(report, paths, as_json=as_json)
     if causes := [f"case {one.id!r}: {one.error}" for one in report.cases if one.error is not None]:
         raise ValueError("; ".join(causes))
     raise typer.Exit(0 if report.passed else 1)

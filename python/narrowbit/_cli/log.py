@@ -57,7 +57,9 @@ def own_warnings_as_lines() -> Iterator[None]:
 def logging_from_environment() -> Iterator[None]:
     level = os.environ.get("NARROWBIT_LOG") or "warning"
     if level.lower() not in _LOG_LEVELS:
-        raise ValueError(f"NARROWBIT_LOG is {level!r}, but must be one of {', '.join(_LOG_LEVELS)}")
+        raise ValueError(
+            f"NARROWBIT_LOG is {level!r}, but needs to be one of {', '.join(_LOG_LEVELS)}"
+        )
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("narrowbit: %(message)s"))
     handler.addFilter(_each_warning_once())

@@ -141,7 +141,7 @@ def pipeline_arguments(assignments: Iterable[str] | None) -> dict[str, Any] | No
 def _pipeline_argument(assignment: str) -> tuple[str, Any]:
     key, sign, value = assignment.partition("=")
     if not (key and sign):
-        raise ValueError(f"--option is {assignment!r}, but must be KEY=VALUE")
+        raise ValueError(f"--option is {assignment!r}, but needs to be KEY=VALUE")
     try:
         return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     except ValueError:

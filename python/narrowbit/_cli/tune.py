@@ -70,7 +70,6 @@ def tune(
 
     from narrowbit._cli.reports import check_report_paths, deliver
     from narrowbit._cli.terminal import note, progress_display
-    from narrowbit._quality.gate import describe_error
     from narrowbit._tune import UnmetLimitError
     from narrowbit._tune.entry import run_tune
     from narrowbit._tune.work_folder import work_path
@@ -78,17 +77,14 @@ def tune(
     paths = reports or []
     check_report_paths(paths, text, prompt_file, calibration)
     try:
-        try:
-            with progress_display(is_overall=True) as progress:
-                plan = run_tune(model, output, given, flag, progress, force=force)
-            note(f"Saved to {output}, with its plan and its report")
-        except UnmetLimitError as error:
-            plan = error.plan
-            note(f"No plan meets the limit. The closest is in {work_path(output)}, with its report")
-        deliver(plan.report, paths, as_json=as_json)
+        with progress_display(is_overall=True) as progress:
+            plan = run_tune(model, output, given, flag, progress, force=force)
+        note(f"Saved to {output}, with its plan and its report")
+    except UnmetLimitError as error:
+        plan = error.plan
+        note(f"No plan meets the limit. The closest is in {work_path(output)}, with its report")
     except KeyboardInterrupt:
         note(f"Interrupted. The same command resumes from {work_path(output)}")
         raise
-    except Exception as error:  # a traceback would exit with 1, and so pass for a verdict
-        raise ValueError(describe_error(error)) from error
+    deliver(plan.report, paths, as_json=as_json)
     raise typer.Exit(0 if plan.report.passed else 1)

@@ -3,11 +3,9 @@
 from narrowbit._diffusion.components import denoisers, is_pipeline
 from narrowbit._diffusion.quantizing import quantize_pipeline
 from narrowbit._diffusion.quiet import quiet_diffusers
-from narrowbit._diffusion.report import PipelineReport
 from narrowbit._diffusion.sources import require_diffusers, source_kind
 
 __all__ = [
-    "PipelineReport",
     "denoisers",
     "is_pipeline",
     "quantize_pipeline",

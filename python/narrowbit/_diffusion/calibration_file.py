@@ -19,7 +19,8 @@ _STRUCTURED = (".csv", ".json", ".jsonl", ".toml", ".tsv", ".yaml", ".yml")
 def prompt_lines(name: str, text: str) -> list[str]:
     if (suffix := os.path.splitext(name)[1].lower()) in _STRUCTURED:
         raise ValueError(
-            f"{name} is a {suffix} file, but must be plain text (.txt) with a prompt on each line"
+            f"{name} is a {suffix} file, but needs to be plain text (.txt) "
+            "with a prompt on each line"
         )
     return [line for line in map(str.strip, text.split("\n")) if line]
 

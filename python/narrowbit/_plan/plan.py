@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
+from narrowbit._atomic_file import write_atomically
 from narrowbit._nn import SCHEMES, Scheme, get_scheme
 from narrowbit._parsing import check_version, shown
 from narrowbit._plan import plan_file
@@ -71,7 +72,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. The file appears complete or not at all."""
-        plan_file.write_json(plan_file.file_at(path), self.to_dict())
+        write_atomically("plan", plan_file.file_at(path), plan_file.as_text(self.to_dict()))
 
     @classmethod
     def from_dict(cls, content: object, *, origin: str = _UNNAMED) -> Self:

@@ -3,7 +3,6 @@
 import difflib
 import json
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,21 +30,6 @@ def read_json(file: Path) -> object:
 def as_text(content: Mapping[str, Any]) -> str:
     fields = ",\n".join(f'  "{key}": {_spelled(value)}' for key, value in content.items())
     return f"{{\n{fields}\n}}\n"
-
-
-def write_json(file: Path, content: Mapping[str, Any]) -> None:
-    """The file appears complete or not at all."""
-    target = file.resolve()
-    scratch = target.with_name(f".plan-{uuid.uuid4().hex}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            scratch.write_text(as_text(content), encoding="utf-8")
-            scratch.replace(target)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise OSError(f"could not write {file}: {error.strerror or error}") from error
 
 
 def _spelled(value: object) -> str:

@@ -58,8 +58,8 @@ def kind_of(role: str, source: Any) -> Kind:
         return "pipelines"
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
-            f"the {role} is a {type(source).__name__}, but must be a model, a pipeline, an image "
-            "or a clip, or the path or hub id of one"
+            f"the {role} is a {type(source).__name__}, but needs to be a model, a pipeline, "
+            "an image or a clip, or the path or hub id of one"
         )
     if os.path.isfile(os.path.expanduser(source)):
         raise ValueError(f"{source} is no image or clip; for a model, give its folder")

@@ -1,7 +1,6 @@
 """The time and the peak memory that one model takes, whatever else the process holds."""
 
 import contextlib
-import ctypes
 import itertools
 import re
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from narrowbit._heap import release_freed_memory
 from narrowbit._quality.results import Cost
 
 
@@ -69,12 +69,10 @@ class _GpuMemory:
 class _CpuMemory:
     def __init__(self, trim: bool) -> None:
         self._before: dict[str, int] | None = None
+        if trim:  # pages that were freed but kept would serve the work without showing
+            release_freed_memory()
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-            # Pages that were freed but kept would serve the work without showing.
-            if trim and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-                malloc_trim(0)
-                Path("/proc/self/clear_refs").write_text("5")
             self._before = _status()
 
     def rise(self) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from narrowbit._calibration import Progress
+from narrowbit._errors import describe_error
 from narrowbit._plan.plan import Plan, names_plan
 from narrowbit._quality import suite
 from narrowbit._quality.comparison import compare
@@ -120,10 +121,3 @@ def _not_run(case: suite.SuiteCase, cause: str) -> Case:
     scheme = case.options.get("scheme") or case.options.get("plan")
     candidate = case.candidate or f"{case.model} in {scheme}"
     return Case(case.id, task, case.model, candidate, error=cause)
-
-
-def describe_error(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    is_ours = isinstance(error, ValueError | OSError | ImportError)
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"

@@ -14,6 +14,7 @@ from narrowbit._attention.models import CHOICES as ATTENTION_CHOICES
 from narrowbit._nn import SCHEMES
 from narrowbit._plan import Plan
 from narrowbit._quality.language.windows import SHORTEST
+from narrowbit.ops._arguments import dtype_name
 
 Kind = Literal["language models", "pipelines", "images or clips"]
 Spelling = Callable[[str], str]  # how the user writes an option's name
@@ -74,9 +75,7 @@ def _read_range(value: Any) -> tuple[float, ...] | None:
 
 
 def _read_dtype(value: Any) -> torch.dtype | None:
-    spellings = (
-        (own, (name, own, str(own).removeprefix("torch."))) for name, own in _DTYPES.items()
-    )
+    spellings = ((own, (name, own, dtype_name(own))) for name, own in _DTYPES.items())
     return next((own for own, names in spellings if value in names), None)
 
 
@@ -95,6 +94,7 @@ def _read_device(value: Any) -> str | None:
 
 
 LIMIT = Values("a number, 0 or more", lambda x: float(x) if _is_number(x) and x >= 0 else None)
+DTYPE = Values("bf16, fp16 or fp32", _read_dtype)
 _STRINGS = one_or_more(_instance("a string", str))
 _PATH = _instance("a path", str, os.PathLike)
 _SWITCH = _instance("true or false", bool)
@@ -108,7 +108,7 @@ OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
     "attention": (_MODELS, one_of(ATTENTION_CHOICES)),
     "optimize": (_MODELS, _SWITCH),
     "seeds": (_MODELS, one_or_more(count_from(0))),
-    "dtype": (_MODELS, Values("bf16, fp16 or fp32", _read_dtype)),
+    "dtype": (_MODELS, DTYPE),
     "task": (_ALL, one_of(("text", "image", "video"))),
     "device": (_ALL, Values("cpu, cuda or cuda:N", _read_device)),
     "text": (_TEXT, _PATH),
@@ -135,7 +135,7 @@ OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
 
 def checked(name: str, value: Any, values: Values) -> Any:
     if (result := values.read(value)) is None:
-        raise ValueError(f"{name} is {value!r:.80}, but must be {values.wording}")
+        raise ValueError(f"{name} is {value!r:.80}, but needs to be {values.wording}")
     return result
 
 

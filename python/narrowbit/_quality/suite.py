@@ -105,7 +105,9 @@ def _checked_table(table: dict[str, Any], known: Sequence[str], folder: Path) ->
     for key, value in table.items():
         if key in (*_NAMES, *_FILES, *_FOLDERS_OR_HUB_IDS):
             if not (isinstance(value, str) and value.strip()):
-                raise ValueError(f"`{key}` is {value!r:.80}, but must be a string with some text")
+                raise ValueError(
+                    f"`{key}` is {value!r:.80}, but needs to be a string with some text"
+                )
             checked[key] = _located(key, value, folder)
         else:
             values = gate_options.LIMIT if key == "limit" else gate_options.OPTIONS[key][1]

@@ -26,7 +26,7 @@ from narrowbit._quantize.calibration_data import (
 
 def checked_scheme(name: str, calibration: str | None) -> Scheme:
     if name not in SCHEMES:
-        raise ValueError(f"--scheme is {name!r}, but must be one of {', '.join(SCHEMES)}")
+        raise ValueError(f"--scheme is {name!r}, but needs to be one of {', '.join(SCHEMES)}")
     _check_calibration(SCHEMES[name], calibration)
     return SCHEMES[name]
 

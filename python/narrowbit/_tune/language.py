@@ -21,11 +21,11 @@ from narrowbit._checkpoint.saving import save_with
 from narrowbit._plan import Plan
 from narrowbit._quality.language import scoring
 from narrowbit._quality.language.contenders import Contender, common_device
+from narrowbit._quality.language.figures import perplexity_of
 from narrowbit._quality.language.gate import judge
 from narrowbit._quality.language.material import Material
 from narrowbit._quality.language.quantization import twin_of
 from narrowbit._quality.language.windows import SHORTEST, scored_logits, scored_tokens
-from narrowbit._quality.perplexity import from_loss
 from narrowbit._quality.results import Case
 from narrowbit._quantize import quantize_with_report
 from narrowbit._quantize.calibration_data import file_text
@@ -108,7 +108,7 @@ class LanguageSubject:
                 excess_loss = compared.candidate_loss - compared.reference_loss
                 scores.append(compared.kl if self._request.metric == "kl_mean" else excess_loss)
         mean = float(torch.cat(scores).mean())
-        return mean if self._request.metric == "kl_mean" else from_loss(mean)
+        return mean if self._request.metric == "kl_mean" else perplexity_of(mean)
 
     def gate(self, candidate: Any, progress: Progress) -> Case:
         limit, is_kl = self._request.limit, self._request.metric == "kl_mean"

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attention_reference import cosine
 from narrowbit import ops
-from narrowbit._quality import perplexity
+from perplexity_reference import perplexity
 
 FOLDER = os.environ.get("NARROWBIT_WIKITEXT_DIR")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

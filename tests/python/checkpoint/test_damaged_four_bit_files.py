@@ -52,7 +52,7 @@ NF4_FAULTS = [
     (STATE, lambda t: t[:-1], f"{STATE} is not valid JSON"),
     (STATE, lambda t: as_text(b"\xff"), f"{STATE} is not valid JSON"),
     (STATE, lambda t: as_text(b"[]"), f"{STATE} must hold a JSON object"),
-    (STATE, lambda t: t.float(), "must be a short JSON text"),
+    (STATE, lambda t: t.float(), "needs to be a short JSON text"),
     (STATE, state_with(shape=[64, 160]), "has shape [64, 160], but needs [160, 64]"),
     (STATE, state_with(quant_type="fp4"), "has quant_type 'fp4', but needs 'nf4'"),
     (STATE, state_with(blocksize=48), "has blocksize 48, but needs 32 or 64"),

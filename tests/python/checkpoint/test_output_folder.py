@@ -138,6 +138,8 @@ def test_what_cannot_be_saved(tmp_path):
         narrowbit.save(plain, tmp_path / "out")
     with pytest.raises(ValueError, match="no quantized layer"):
         narrowbit.save(tiny_model(), tmp_path / "out")
-    with pytest.raises(ValueError, match="format is 'gguf', but must be one of compressed-tensors"):
+    with pytest.raises(
+        ValueError, match="format is 'gguf', but needs to be one of compressed-tensors"
+    ):
         narrowbit.save(quantized(), tmp_path / "out", format="gguf")
     assert not os.listdir(tmp_path)

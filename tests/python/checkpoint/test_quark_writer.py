@@ -83,7 +83,7 @@ def test_fused_projections_that_vllm_cannot_take_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "scheme", "cause"),
     [
-        ("llama", "nf4", "must be bitsandbytes for nf4"),
+        ("llama", "nf4", "needs to be bitsandbytes for nf4"),
         ("llama", "fp8-block", "needs whole blocks of 128 for fp8-block, but the weight of model"),
         ("gpt2", "int8", "no place for GPT-2's Conv1D"),
     ],

@@ -56,7 +56,7 @@ def test_schemes_that_no_format_holds_together_run_but_are_not_saved(tmp_path):
     ("scheme", "format"), [("nf4", "compressed-tensors"), ("int4", "bitsandbytes")]
 )
 def test_a_format_that_cannot_hold_the_scheme_is_refused(scheme, format, tmp_path):
-    with pytest.raises(ValueError, match=f"format is '{format}', but must be .* for {scheme}"):
+    with pytest.raises(ValueError, match=f"format is '{format}', but needs to be .* for {scheme}"):
         narrowbit.save(quantized(scheme=scheme), tmp_path, format=format)
 
 

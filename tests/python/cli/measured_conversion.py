@@ -7,9 +7,9 @@ import signal
 import sys
 from pathlib import Path
 
-from narrowbit._checkpoint.conversions import release_freed_memory
 from narrowbit._checkpoint.streaming import shards
 from narrowbit._cli import main
+from narrowbit._heap import release_freed_memory
 
 
 def resident(field):

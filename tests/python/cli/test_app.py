@@ -2,12 +2,17 @@
 
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 import torch
+import typer
 
 from narrowbit import ops
+from narrowbit._cli.app import app
 from narrowbit._library import native
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 def run_without(module, *arguments):
@@ -17,11 +22,41 @@ def run_without(module, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("arguments", [[], ["--help"], ["quantize", "--help"]])
-def test_help_needs_no_torch(arguments):
-    process = run_without("torch", *arguments)
-    assert (process.returncode, process.stderr) == (0, "")
-    assert "Quantize a model" in process.stdout
+def test_help_imports_nothing_slow():
+    script = f"""
+import sys
+from narrowbit._cli import main
+for arguments in [[], ["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
+    assert main(arguments) == 0
+sys.exit(str(sys.modules.keys() & {{"torch", "numpy", "transformers", "diffusers"}}))
+"""
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert process.stderr == "set()\n"
+    assert process.stdout.count("Usage: narrowbit") == 2 + len(COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_in_sentences(name):
+    for text in (COMMANDS[name].help, *(parameter.help for parameter in COMMANDS[name].params)):
+        assert text.endswith(".")
+
+
+def test_a_flag_takes_the_same_kind_of_value_everywhere():
+    kinds = defaultdict(set)
+    for name in COMMANDS.keys() - {"bench"}:  # whose options are lists
+        for parameter in COMMANDS[name].params:
+            kinds[parameter.opts[0]].add(parameter.metavar)
+    assert {flag: own for flag, own in kinds.items() if len(own) > 1} == {
+        "--output": {"DIR", "FILE"},
+        "--calibration": {"FILE|self|none", "FILE|self"},  # a search needs data
+    }
+
+
+@pytest.mark.parametrize("words", ["quantize M -o out --scheme nf4", "generate M hi", "inspect M"])
+def test_a_crash_is_one_line_and_no_verdict(run, models, monkeypatch, words):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: 1 / 0)
+    arguments = (models / "llama" if word == "M" else word for word in words.split())
+    assert run(*arguments).refusal().endswith("error: ZeroDivisionError: division by zero")
 
 
 def test_missing_model_exits_2_with_one_line(tmp_path):

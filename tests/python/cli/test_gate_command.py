@@ -162,7 +162,7 @@ def test_different_tokenizers(run, models, tmp_path, change, cause):
         ("llama llama --report a.pdf", "must end in one of"),
         ("llama llama --prompt cat", "--prompt is for pipelines, not language models"),
         ("llama llama --max-kl nan", "--max-kl is nan"),
-        ("llama llama --option x", "must be KEY=VALUE"),
+        ("llama llama --option x", "needs to be KEY=VALUE"),
         ("llama llama -k x", "-k picks cases of a suite"),
         ("absent.toml", "absent.toml: No such file"),
         ("absent.toml llama", "give it alone"),
@@ -255,7 +255,7 @@ def test_a_closed_pipe_is_no_verdict_and_loses_no_report(run, models, text, tmp_
         (tmp_path / "b.md").mkdir()  # and one of the files cannot be written either
         raise BrokenPipeError(errno.EPIPE, "Broken pipe")
 
-    monkeypatch.setattr("narrowbit._quality.reports.print_report", close)
+    monkeypatch.setattr("narrowbit._cli.reports.print_report", close)
     reports = (f"--report={tmp_path / name}" for name in ("a.json", "b.md", "c.json"))
     assert run("gate", models / "llama", models / "llama", "--text", text, *reports).status == 2
     for name in ("a.json", "c.json"):

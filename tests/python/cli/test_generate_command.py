@@ -47,8 +47,8 @@ def test_chat_template_and_greedy_whatever_the_generation_config(run, models):
     plain = greedy_text(models / "chat", [BOS, *encode("hi")], 12)
     assert run(*command).out == templated != plain
     assert run(*command, "--no-chat").out == plain
-    torch.manual_seed(0)
-    assert run(*command, "--temperature", 2).out != templated
+    sampled = [run(*command, "--temperature", 2, "--seed", seed).out for seed in (0, 0, 1)]
+    assert templated != sampled[0] == sampled[1] != sampled[2]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_bad_input(run, models, model, arguments, cause):
         ("model.safetensors", "model.safetensors is truncated"),
         ("config.json", "config.json is not valid JSON"),
         ("generation_config.json", "generation_config.json is not valid JSON"),
-        ("tokenizer.json", "tokenizer of"),
+        ("tokenizer.json", "tokenizer.json is not valid JSON"),
         ("chat_template.jinja", "chat template failed"),
     ],
 )

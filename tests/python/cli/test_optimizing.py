@@ -124,7 +124,7 @@ def test_bench_llama(run, flags, rows, device, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("llama --compiled maybe", "must be yes, no or only"),
+        ("llama --compiled maybe", "needs to be yes, no or only"),
         ("llama --compiled only --scheme int8", "times no scheme"),
         ("llama --scheme int8-static", "calibrates nothing"),
         ("linear --compiled no", "--compiled is for"),

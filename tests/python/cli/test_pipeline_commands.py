@@ -200,7 +200,7 @@ def test_generate_writes_a_clip(run, folders, tmp_path):
         ("flux", "-o a.png --option strenth=1", "has no option 'strenth'"),
         ("flux", "-o a.png --temperature 0", "--temperature is for language models"),
         ("absent/flux", "-o a.png", "does not exist"),
-        ("flux/text_encoder", "--seed 0", "--seed is for pipelines"),
+        ("flux/text_encoder", "--steps 0", "--steps is for pipelines"),
     ],
 )
 def test_generate_refuses(run, folders, source, arguments, cause, tmp_path, monkeypatch):

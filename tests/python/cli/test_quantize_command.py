@@ -45,7 +45,9 @@ def test_four_bits_are_saved_and_generate(quantize, run, scheme, device, tmp_pat
 
 
 def test_format(quantize, run, tmp_path):
-    assert "must be bitsandbytes for nf4" in quantize("chat", "nf4", "--format", "quark").refusal()
+    assert (
+        "needs to be bitsandbytes for nf4" in quantize("chat", "nf4", "--format", "quark").refusal()
+    )
     assert "or quark for fp8" in quantize("chat", "fp8", "--format", "gguf").refusal()
     assert quantize("chat", "int8-static", "--format", "quark").status == 0
     assert block(tmp_path / "out")["quant_method"] == "quark"
@@ -103,7 +105,7 @@ def test_force(quantize, run, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("source --scheme int3 -o out", "'int3', but must be one of int8, fp8"),
+        ("source --scheme int3 -o out", "'int3', but needs to be one of int8, fp8"),
         ("source -o out", "--scheme"),
         ("./absent --scheme fp8 -o out", "'./absent' does not exist"),
         ("notes --scheme fp8 -o out", "has no config.json"),
@@ -116,7 +118,7 @@ def test_force(quantize, run, tmp_path):
         ("source --scheme int8 -o out --calibration source/config.json", "has no tokenizer"),
         ("source --scheme int8-static -o out --calibration none", "needs a FILE or self"),
         ("source --scheme int8-weight -o out --calibration self", "has no use"),
-        ("source --scheme fp8 -o out --device gpu", "must be cpu, cuda or cuda:N"),
+        ("source --scheme fp8 -o out --device gpu", "needs to be cpu, cuda or cuda:N"),
         ("source --scheme fp8 -o out --device cuda:99", "--device is 'cuda:99'"),
     ],
 )

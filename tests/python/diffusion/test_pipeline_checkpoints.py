@@ -278,7 +278,7 @@ def test_what_cannot_be_saved(tmp_path):
     with pytest.raises(ValueError, match="no quantized layer"):
         narrowbit.save(tiny_pipeline("wan"), tmp_path / "out")
     model = quantized("wan", "nf4").transformer
-    with pytest.raises(ValueError, match="must be bitsandbytes"):
+    with pytest.raises(ValueError, match="needs to be bitsandbytes"):
         narrowbit.save(model, tmp_path / "out", format="quark")
     model.proj_out.bias.data[0] = float("nan")
     with pytest.raises(ValueError, match=r"proj_out\.bias holds NaN"):

@@ -12,9 +12,9 @@ pytest.importorskip("diffusers", reason="needs the diffusion extra")
 import diffusers
 
 import narrowbit
-from narrowbit._checkpoint.conversions import release_freed_memory
 from narrowbit._cli import main
 from narrowbit._diffusion.checkpoint import saving
+from narrowbit._heap import release_freed_memory
 from tiny_pipelines import tiny_pipeline
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -29,11 +29,10 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     file = tmp_path / "plan.json"
     PLAN.save(file)
 
-    def fill_disk(path, text, **_):
-        path.write_bytes(text[:20].encode())
+    def fill_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(type(file), "write_text", fill_disk)
+    monkeypatch.setattr("os.fsync", fill_disk)
     with pytest.raises(OSError, match=r"plan\.json: No space"):
         Plan.from_dict(GOOD).save(file)
     assert (Plan.load(file), [*tmp_path.iterdir()]) == (PLAN, [file])

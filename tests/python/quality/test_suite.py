@@ -79,7 +79,7 @@ def test_selection(read):
     [
         (CASE + "step = 4", "case 'a': unknown key `step`; did you mean `steps`?"),
         (CASE + "tokenizer = 'x'", "case 'a': unknown key `tokenizer`"),
-        (CASE + "steps = '4'", "case 'a': `steps` is '4', but must be a whole number"),
+        (CASE + "steps = '4'", "case 'a': `steps` is '4', but needs to be a whole number"),
         (CASE + "steps = 4.0", "`steps` is 4.0"),
         (CASE + "steps = true", "`steps` is True"),
         (CASE + "seeds = [1, -1]", "`seeds` is [1, -1]"),

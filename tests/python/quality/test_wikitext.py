@@ -14,7 +14,7 @@ import transformers
 
 import narrowbit
 from narrowbit._calibration import text_windows
-from narrowbit._quality import perplexity
+from perplexity_reference import perplexity
 
 FOLDER = os.environ.get("NARROWBIT_WIKITEXT_DIR")
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}

@@ -17,7 +17,7 @@ def read(block: dict[str, Any]) -> Reading:
     if block.get("load_in_8bit"):
         raise CheckpointError("load_in_8bit is not supported; narrowbit reads load_in_4bit")
     if (is_4bit := block.get("load_in_4bit")) is not True:
-        raise CheckpointError(f"load_in_4bit is {is_4bit!r}, but must be true")
+        raise CheckpointError(f"load_in_4bit is {is_4bit!r}, but needs to be true")
     return Reading(stored_coding)
 
 

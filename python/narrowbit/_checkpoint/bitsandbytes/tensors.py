@@ -117,7 +117,7 @@ def coding(layer: Layer, scheme: Scheme) -> Coding:
 def _read_state(tensor: StoredTensor) -> dict[str, Any]:
     if tensor.dtype != "U8" or len(tensor.shape) != 1 or tensor.shape[0] > _MAX_STATE_BYTES:
         raise tensor.error(
-            f"is {tensor.dtype} {list(tensor.shape)}, but must be a short JSON text in U8"
+            f"is {tensor.dtype} {list(tensor.shape)}, but needs to be a short JSON text in U8"
         )
     try:
         state = _parsed(tensor.read())

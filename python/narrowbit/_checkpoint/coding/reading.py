@@ -44,7 +44,7 @@ def require(key: str, value: object, supported: tuple[object, ...]) -> None:
 
 def read_object(key: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise CheckpointError(f"{key} is {value!r}, but must be an object")
+        raise CheckpointError(f"{key} is {value!r}, but needs to be an object")
     return value
 
 
@@ -60,14 +60,14 @@ def read_group_size(key: str, size: object) -> int:
 def read_block_size(key: str, size: object) -> tuple[int, int]:
     is_pair = isinstance(size, list | tuple) and [*map(type, size)] == [int, int]
     if not (isinstance(size, list | tuple) and is_pair and min(size) > 0):
-        raise CheckpointError(f"{key} is {size!r}, but must be two sizes")
+        raise CheckpointError(f"{key} is {size!r}, but needs to be two sizes")
     return size[0], read_group_size(f"{key}[1]", size[1])
 
 
 def read_patterns(key: str, patterns: object) -> list[str]:
     """Names, of which those that start with `re:` are regexes."""
     if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
-        raise CheckpointError(f"{key} is {patterns!r}, but must be a list of names")
+        raise CheckpointError(f"{key} is {patterns!r}, but needs to be a list of names")
     for pattern in patterns:
         if pattern.startswith("re:"):
             try:

@@ -63,7 +63,7 @@ def read(block: dict[str, Any]) -> Reading:
     _refuse_extensions(block)
     groups = block.get("config_groups")
     if not isinstance(groups, dict) or not groups:
-        raise CheckpointError(f"config_groups is {groups!r}, but must hold at least one group")
+        raise CheckpointError(f"config_groups is {groups!r}, but needs to hold at least one group")
     unapplied = [reading.KV_CACHE] if block.get("kv_cache_scheme") else []
     by_target: dict[str, _Group] = {}
     for name, entry in groups.items():

@@ -1,5 +1,6 @@
 """Converts a float checkpoint one tensor at a time, through a model that holds no data."""
 
 from narrowbit._checkpoint.streaming.stream import Stream
+from narrowbit._checkpoint.streaming.tensors import StreamOptions
 
-__all__ = ["Stream"]
+__all__ = ["Stream", "StreamOptions"]

@@ -1,24 +1,19 @@
-"""Reads, quantizes and hands on each layer in turn."""
+"""Streams a transformers model, whose tensors may go by other names in its files."""
 
-import math
-from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from narrowbit._checkpoint import names, on_load
-from narrowbit._checkpoint.description import Layer
+from narrowbit._checkpoint import names
 from narrowbit._checkpoint.files import read_headers
-from narrowbit._checkpoint.formats import Writer, choose_writer
-from narrowbit._checkpoint.layout import describe
 from narrowbit._checkpoint.streaming.shards import write_shards
 from narrowbit._checkpoint.streaming.sources import find_experts_sources, find_sources
-from narrowbit._nn import QuantizedLinear
+from narrowbit._checkpoint.streaming.tensors import StreamOptions, converted_tensors
 from narrowbit._selection.layers import Selection
 from narrowbit.ops._arguments import dtype_name
 
@@ -64,17 +59,18 @@ class Stream:
             return "transformers would rename a layer's weight, but not its scales"
         return None
 
-    def write(
-        self,
-        folder: Path,
-        *,
-        format: str | None,
-        device: torch.device,
-        progress: Callable[[int, int], None],
-    ) -> None:
-        """Writes the config and the tensors. `progress(done, total)` counts weights."""
+    def write(self, folder: Path, options: StreamOptions) -> None:
+        """Writes the config and the tensors."""
         model = self._model
-        write_shards(folder, self._tensors(format, device, progress), self._shard_bytes)
+        tensors = converted_tensors(
+            model,
+            options,
+            sources=self._sources,
+            dtypes={key: empty.dtype for key, empty in self._saved_state().items()},
+            float_layers=self._float_layers,
+            rename=partial(revert_weight_conversion, model),
+        )
+        write_shards(folder, tensors, self._shard_bytes)
         model.config.dtype = dtype_name(model.dtype)
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
@@ -84,43 +80,3 @@ class Stream:
         for key in self._model._keys_to_ignore_on_save or ():
             state.pop(key, None)
         return remove_tied_weights_from_state_dict(state, self._model)
-
-    def _tensors(
-        self, format: str | None, device: torch.device, progress: Callable[[int, int], None]
-    ) -> Iterator[tuple[str, Tensor]]:
-        layout = describe(self._model)
-        writer = choose_writer(layout.quantized.values(), format)
-        layers = {f"{layer.names[0]}.weight": layer for layer in layout.quantized}
-        floats = {
-            key: empty.dtype
-            for key, empty in self._saved_state().items()
-            if key.endswith(".bias") or f"{names.layer_path(key)}.weight" not in layers
-        }
-        sizes = {key: math.prod(self._sources[key].shape) for key in (*layers, *floats)}
-        done, total = 0, sum(sizes.values())
-        for key in sorted(sizes, key=dot_natural_key):
-            progress(done, total)
-            yield from revert_weight_conversion(
-                self._model,
-                self._quantized(layers[key], writer, layout.dtype, device)
-                if key in layers
-                else {key: self._float(key, floats[key])},
-            ).items()
-            done += sizes[key]
-        progress(done, total)
-
-    def _float(self, key: str, dtype: torch.dtype) -> Tensor:
-        """A buffer may be a mask that holds infinities."""
-        if isinstance(self._model.get_parameter_or_buffer(key), torch.nn.Parameter):
-            return on_load.read_finite(self._sources[key], dtype)
-        return self._sources[key].read().to(dtype)
-
-    def _quantized(
-        self, layer: Layer, writer: Writer, dtype: torch.dtype, device: torch.device
-    ) -> dict[str, Tensor]:
-        path = layer.names[0]
-        empty = cast(QuantizedLinear, self._model.get_submodule(path))
-        source = self._sources[f"{path}.weight"]
-        tensors = on_load.read_quantized(source, self._float_layers[path], empty.scheme, device)
-        stored = writer.coding(layer, empty.scheme).to_files(empty, tensors, {}, dtype)
-        return {f"{path}.{name}": tensor for name, tensor in stored.items()}

@@ -39,7 +39,9 @@ def generate(
     size: shared.Size = None,
     steps: shared.Steps = None,
     frames: shared.Frames = None,
-    seed: Annotated[int | None, option("seed", "N", "A random seed.", PIPELINES, "42")] = None,
+    seed: Annotated[
+        int | None, option("seed", "N", "A random seed.", default="42 for a pipeline")
+    ] = None,
     options: shared.PipelineOptions = None,
     dtype: Annotated[
         str | None,
@@ -52,10 +54,14 @@ def generate(
     """Write text, a picture or a clip with a quantized or a float model."""
     if max_new_tokens is not None and max_new_tokens < 1:
         raise ValueError(
-            f"--max-new-tokens is {max_new_tokens}, but must be a whole number, 1 or more"
+            f"--max-new-tokens is {max_new_tokens}, but needs to be a whole number, 1 or more"
         )
     if not 0 <= (temperature or 0) < math.inf:
-        raise ValueError(f"--temperature is {temperature}, but must be a finite number, 0 or more")
+        raise ValueError(
+            f"--temperature is {temperature}, but needs to be a finite number, 0 or more"
+        )
+    if not 0 <= (seed or 0) < 2**64:
+        raise ValueError(f"--seed is {seed}, but needs to be from 0 to 2^64 - 1")
     from narrowbit._checkpoint.files import Source
     from narrowbit._diffusion import source_kind
 
@@ -64,7 +70,6 @@ def generate(
     for_pictures = {
         "output": output,
         **settings,
-        "seed": seed,
         "options": options,
         "offload": offload,
     }
@@ -77,7 +82,7 @@ def generate(
         from narrowbit._cli.generate.text import write
 
         limit = max_new_tokens or _DEFAULT_TOKENS
-        write(model, prompt, limit, temperature or 0, not no_chat, not no_optimize, device)
+        write(model, prompt, limit, temperature or 0, seed, not no_chat, not no_optimize, device)
         return
     _refuse(for_text, f"language models, and {model} is a pipeline")
     if output is None:

@@ -43,6 +43,7 @@ def write(
     prompt: str,
     max_new_tokens: int,
     temperature: float,
+    seed: int | None,
     chat: bool,
     optimize: bool,
     device_name: str | None,
@@ -63,6 +64,8 @@ def write(
             optimize_by_default(model)
         model.generation_config = _plain_decoding(model.generation_config, temperature)
         inputs = torch.tensor([ids], device=device)
+        if seed is not None:
+            torch.manual_seed(seed)
         streamer = _TimedStreamer(tokenizer)
         with torch.inference_mode():
             model.generate(  # type: ignore[operator]

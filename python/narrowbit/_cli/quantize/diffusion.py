@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from narrowbit._calibration import Progress
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.saving import staged_checkpoint
+from narrowbit._checkpoint.streaming import StreamOptions
+from narrowbit._cli.quantize.job import Job, Outcome, bytes_in
 from narrowbit._cli.terminal import note
 from narrowbit._diffusion import quantize_pipeline
 from narrowbit._diffusion.calibration_file import calls_in
@@ -19,34 +18,15 @@ from narrowbit._diffusion.checkpoint import load, save
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
 from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
-from narrowbit._nn import Scheme
 from narrowbit._plan import Plan
 from narrowbit._plan.plan_file import PLAN_FILE
 from narrowbit._quantize import QuantizationReport, quantize_with_report
 from narrowbit._quantize.calibration_data import static_scheme
 from narrowbit._quantize.request import explaining_failed_inputs, with_inputs
 
-# The report, whether it was streamed, and the bytes of weights before and after.
-Outcome = tuple[QuantizationReport, bool, int, int]
-
-
-@dataclass(frozen=True)
-class Job:
-    source: Source
-    target: Path
-    scheme: Scheme | Plan
-    calibration: str  # "none", "self", or the name of the file that held `text`
-    text: str | None
-    skip: list[str] | None
-    include: list[str] | None
-    attention: str | None
-    format: str | None
-    force: bool
-    device: torch.device
-
 
 def convert_model(job: Job, progress: Progress) -> Outcome:
-    if job.calibration != "none" or static_scheme(job.scheme):
+    if job.calibration not in (None, "none") or static_scheme(job.scheme):
         raise ValueError(
             f"{job.source.name} cannot be calibrated without its pipeline; give that instead"
         )
@@ -56,8 +36,9 @@ def convert_model(job: Job, progress: Progress) -> Outcome:
     report = quantize_with_report(stream.model, job.scheme, is_loaded=False, **_choices(job))
     with _staged(job, report, job.source.name) as folder:
         bar = partial(progress, "Quantizing")
-        stream.write(folder, format=job.format, device=job.device, progress=bar)
-    return report, True, _size(stored.files), _size(Source(job.target).weight_files(STEM))
+        stream.write(folder, StreamOptions(job.format, job.device, bar))
+    sizes = bytes_in(stored.files), bytes_in(Source(job.target).weight_files(STEM))
+    return Outcome(report, job.target, "none", True, *sizes)
 
 
 def convert_pipeline(job: Job, progress: Progress) -> Outcome:
@@ -75,7 +56,8 @@ def convert_pipeline(job: Job, progress: Progress) -> Outcome:
             stream.write(folder, format=job.format, device=job.device, progress=progress)
     else:
         report = _in_memory(job, stored, calls, progress)
-    return report, is_streamed, _pipeline_size(stored), _pipeline_size(StoredPipeline(job.target))
+    sizes = _pipeline_size(stored), _pipeline_size(StoredPipeline(job.target))
+    return Outcome(report, job.target, job.calibration or "none", is_streamed, *sizes)
 
 
 @contextlib.contextmanager
@@ -127,9 +109,5 @@ def _check_float(job: Job, *, is_quantized: bool) -> None:
         raise ValueError(f"{job.source.name} is quantized already; start from the float model")
 
 
-def _size(files: list[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
-
-
 def _pipeline_size(stored: StoredPipeline) -> int:
-    return sum(_size(component.weight_files()) for component in stored.models.values())
+    return sum(bytes_in(component.weight_files()) for component in stored.models.values())

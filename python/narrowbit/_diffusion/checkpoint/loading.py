@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowbit import _checkpoint
 from narrowbit._checkpoint.contents import Contents
-from narrowbit._checkpoint.conversions import read_layer, release_freed_memory
+from narrowbit._checkpoint.conversions import read_layer
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.layout import quantized_layers
 from narrowbit._checkpoint.origin import remember
@@ -24,6 +24,7 @@ from narrowbit._diffusion.checkpoint.stored_pipeline import (
     blaming,
 )
 from narrowbit._diffusion.sources import source_kind
+from narrowbit._heap import release_freed_memory
 from narrowbit._quantize.diffusers_guards import guard
 from narrowbit.ops._arguments import FLOAT_DTYPES
 

@@ -2,22 +2,19 @@
 
 import math
 import shutil
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from narrowbit._calibration import Progress
 from narrowbit._checkpoint.files import DTYPES, read_headers
-from narrowbit._checkpoint.formats import choose_writer
-from narrowbit._checkpoint.layout import describe
 from narrowbit._checkpoint.loading import load_empty
-from narrowbit._checkpoint.on_load import read_finite, read_quantized
 from narrowbit._checkpoint.saving import save_with
-from narrowbit._checkpoint.streaming import Stream
+from narrowbit._checkpoint.streaming import Stream, StreamOptions
+from narrowbit._checkpoint.streaming.tensors import converted_tensors
+from narrowbit._checkpoint.writing import block_of
 from narrowbit._diffusion.checkpoint.saving import write_model
 from narrowbit._diffusion.checkpoint.stored_model import StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import Component, StoredPipeline, blaming
@@ -40,47 +37,21 @@ class ModelStream:
         self.model = stored.empty(dtype or stored.dtype)
         self._sources = stored.survey(self.model).placement.direct
         self._float_modules = dict(self.model.named_modules())
-        self._float_state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
-        # Unless it is being cast, it is what `load` would give: each tensor as it is stored.
-        self._casts = dtype is not None
+        self._dtypes = {key: empty.dtype for key, empty in self.model.state_dict().items()}
+        if dtype is None:  # then it is what `load` would give: each tensor as it is stored
+            self._dtypes = {
+                key: DTYPES.get(self._sources[key].dtype, own) for key, own in self._dtypes.items()
+            }
 
-    def write(
-        self,
-        folder: Path,
-        *,
-        format: str | None,
-        device: torch.device,
-        progress: Callable[[int, int], None],
-    ) -> None:
-        """`progress(done, total)` counts weights."""
-        layout = describe(self.model)
-        writer = choose_writer(layout.quantized.values(), format)
-        layers = {f"{layer.names[0]}.weight": layer for layer in layout.quantized}
-
-        def tensors() -> Iterator[tuple[str, Tensor]]:
-            done, total = 0, sum(empty.numel() for empty in self._float_state.values())
-            for key, empty in self._float_state.items():
-                progress(done, total)
-                done += empty.numel()
-                source, path = self._sources[key], key.removesuffix(".weight")
-                if key not in layers:
-                    yield key, self._float(key)
-                    continue
-                layer = self.model.get_submodule(path)
-                own = read_quantized(source, self._float_modules[path], layer.scheme, device)
-                coding = writer.coding(layers[key], layer.scheme)
-                for name, tensor in coding.to_files(layer, own, {}, layout.dtype).items():
-                    yield f"{path}.{name}", tensor
-            progress(done, total)
-
-        write_model(self.model, folder, writer.write(layout), tensors())
-
-    def _float(self, key: str) -> Tensor:
-        source, dtype = self._sources[key], self._float_state[key].dtype
-        dtype = dtype if self._casts else DTYPES.get(source.dtype, dtype)
-        if isinstance(self._float_state[key], torch.nn.Parameter):
-            return read_finite(source, dtype)
-        return source.read().to(dtype)  # a buffer may be a mask that holds infinities
+    def write(self, folder: Path, options: StreamOptions) -> None:
+        tensors = converted_tensors(
+            self.model,
+            options,
+            sources=self._sources,
+            dtypes=self._dtypes,
+            float_layers=self._float_modules,
+        )
+        write_model(self.model, folder, block_of(self.model, options.format, None), tensors)
 
 
 class PipelineStream:
@@ -139,8 +110,8 @@ class PipelineStream:
                 progress("Copying the float components", 0, 0)
                 _copy(component, folder / name)
         for name, stream in self._streams.items():
-            bar = partial(progress, f"Quantizing {name}")
-            write = partial(stream.write, format=format, device=device, progress=bar)
+            options = StreamOptions(format, device, partial(progress, f"Quantizing {name}"))
+            write = partial(stream.write, options=options)
             if isinstance(stream, Stream):
                 model = self._parts.get_submodule(name)
                 save_with(model, folder / name, lambda _: None, format=format, write_model=write)

@@ -1,5 +1,6 @@
 """From the scores of single tokens to what a report shows."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from narrowbit._quality.intervals import mean_interval
 from narrowbit._quality.language.scoring import Scores
-from narrowbit._quality.perplexity import from_loss
 from narrowbit._quality.results import Metric, Passage
 
 PASSAGES = 5
@@ -39,7 +39,10 @@ def _mean(values: NDArray[Any]) -> tuple[float, tuple[float, float] | None]:
 
 def _exp(losses: NDArray[np.float64]) -> tuple[float, tuple[float, float] | None]:
     mean, interval = _mean(losses)
-    return from_loss(mean), interval and (from_loss(interval[0]), from_loss(interval[1]))
+    return perplexity_of(mean), interval and (
+        perplexity_of(interval[0]),
+        perplexity_of(interval[1]),
+    )
 
 
 def faults(scores: Scores) -> tuple[str, ...]:
@@ -81,3 +84,7 @@ def _pieces(tokenizer: Any, ids: list[int], count: int) -> list[str]:
         pieces.append(text[shown:])
         shown = max(shown, len(text))
     return pieces
+
+
+def perplexity_of(mean_loss: float) -> float:
+    return math.inf if mean_loss > 700 else math.exp(mean_loss)

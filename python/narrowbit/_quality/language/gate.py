@@ -19,6 +19,7 @@ from narrowbit._quality.language.quantization import Quantization
 from narrowbit._quality.optimizing import checked_wish, optimize_candidate
 from narrowbit._quality.options import scheme_label, scheme_setting
 from narrowbit._quality.results import Case, Setting
+from narrowbit.ops._arguments import dtype_name
 
 MAX_KL = 0.05
 
@@ -92,7 +93,7 @@ def judge(
         with forcing_int8_attention([candidate]) as attention:
             layers = scoring.warm_up(reference, candidate, windows)
             scores, *costs = scoring.score(reference, candidate, windows, progress)
-    dtypes = (str(one.dtype).removeprefix("torch.") for one in (reference, candidate))
+    dtypes = (dtype_name(one.dtype) for one in (reference, candidate))
     settings: dict[str, Setting] = {
         "device": str(input_device(reference)),
         "dtype": " and ".join(dict.fromkeys(dtypes)),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from narrowbit._quality.reports import files, json_report, junit, markdown, page, terminal, wording
+from narrowbit._atomic_file import check_writable, write_atomically
+from narrowbit._quality.reports import json_report, junit, markdown, page, terminal, wording
 from narrowbit._quality.reports.environment import Environment, describe_environment
 from narrowbit._quality.results import Case
 
@@ -45,7 +46,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the suffix names: .md, .json, .xml (JUnit) or .html."""
-        files.write_atomically(path, _renderer(path)(self.cases, self._environment) + "\n")
+        write_atomically("report", path, _renderer(path)(self.cases, self._environment) + "\n")
 
     def __bool__(self) -> bool:
         return self.passed
@@ -78,7 +79,7 @@ class Report:
 def check_report_path(path: str | os.PathLike[str]) -> None:
     """Raises what `Report.save` would, so that a long run need not start."""
     _renderer(path)
-    files.check_writable(path)
+    check_writable("report", path)
 
 
 def print_report(report: Report) -> None:

@@ -20,6 +20,7 @@ from narrowbit._diffusion.quantizing import weights_of
 from narrowbit._nn import QuantizedLinear
 from narrowbit._quality.results import Setting
 from narrowbit._quality.twins import copy_sharing
+from narrowbit.ops._arguments import dtype_name
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -48,7 +49,7 @@ class Placement:
         return pipeline
 
     def described(self) -> dict[str, Setting]:
-        described: dict[str, Setting] = {"dtype": str(self.dtype).removeprefix("torch.")}
+        described: dict[str, Setting] = {"dtype": dtype_name(self.dtype)}
         return described | {"offload": True} if self.offload else described
 
     def release(self) -> None:

@@ -1,0 +1,1 @@
+"""`narrowbit bench`. Only `command` is imported before it runs."""
