@@ -10,12 +10,13 @@ import torch
 from narrowbit import _diffusion
 from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
 from narrowbit._diffusion.components import models_of
+from narrowbit._nn.census import quantized_count
 from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._optimize import optimize_with_report, unfused
 from narrowbit._plan import Plan
 from narrowbit._plan.plan_file import PLAN_FILE
-from narrowbit._plan.remembered import quantized_count, remember_files
+from narrowbit._plan.remembered import remember_files
 from narrowbit._quantize import log_report, quantize_with_report
 
 Model = TypeVar("Model")

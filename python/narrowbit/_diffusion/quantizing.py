@@ -14,10 +14,11 @@ from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl, ca
 from narrowbit._diffusion.components import Choice, choose, models_of
 from narrowbit._diffusion.report import PipelineReport, Share
 from narrowbit._nn import QuantizedLinear, Scheme
+from narrowbit._nn.census import quantized_count
 from narrowbit._nn.diffusers_models import check_plain
 from narrowbit._plan import Plan
 from narrowbit._plan.plan import SchemeOrPlan, scheme_or_plan
-from narrowbit._plan.remembered import quantized_count, remember_plan
+from narrowbit._plan.remembered import remember_plan
 from narrowbit._quantize import quantize_with_report
 from narrowbit._quantize.assignment import assign
 from narrowbit._quantize.calibration_data import (

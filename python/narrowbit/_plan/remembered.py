@@ -5,18 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
-from narrowbit._nn import QuantizedLinear
+from narrowbit._nn.census import quantized_count
 from narrowbit._nn.compiled import uncompiled
-from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._plan.plan import Plan
 from narrowbit._plan.plan_file import PLAN_FILE, as_text
 
 _ATTRIBUTE = "_narrowbit_plan"
-
-
-def quantized_count(models: Iterable[nn.Module]) -> int:
-    modules = (module for model in models for module in model.modules())
-    return sum(isinstance(module, QuantizedLinear | QuantizedExperts) for module in modules)
 
 
 def remember_plan(

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from narrowbit import ops
 from narrowbit._calibration.folds import find_folds
 from narrowbit._calibration.inputs import Batch
-from narrowbit._nn import SCHEMES, Scheme
+from narrowbit._nn import SCHEMES
+from narrowbit._nn.census import scheme_name
 from narrowbit._nn.float_experts import is_float_experts
 from narrowbit._nn.float_layers import is_float_linear, weight_of
 from narrowbit._quality.results import LayerError
@@ -153,11 +154,6 @@ def _some_rows(tensor: Tensor, count: int) -> Tensor:
 
 def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32, copy=True)
-
-
-def scheme_name(module: nn.Module) -> str | None:
-    schemes = (getattr(inner, "scheme", None) for inner in module.modules())
-    return next((scheme.name for scheme in schemes if isinstance(scheme, Scheme)), None)
 
 
 def _channel_factors(output: Tensor, expected: Tensor) -> Tensor:

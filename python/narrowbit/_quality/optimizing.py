@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from narrowbit._diffusion import denoisers, is_pipeline
+from narrowbit._nn.census import scheme_name
 from narrowbit._optimize import is_optimized, optimize_with_report
-from narrowbit._quality.layer_errors import scheme_name
 
 _log = logging.getLogger("narrowbit")
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from narrowbit._diffusion.components import is_pipeline, models_of
+from narrowbit._nn.census import scheme_name
 from narrowbit._nn.compiled import uncompiled
-from narrowbit._quality.layer_errors import scheme_name
 
 
 def copy_sharing(model: nn.Module, name: str, shared: Mapping[int, Tensor]) -> nn.Module:

@@ -13,13 +13,14 @@ from torch import nn
 from narrowbit._attention import models as attention_models
 from narrowbit._calibration import LayerRecipe, Progress, Recipe, Study, calibrate, study_model
 from narrowbit._nn import Scheme
+from narrowbit._nn.census import quantized_count
 from narrowbit._nn.diffusers_models import check_plain, diffusers_models
 from narrowbit._nn.experts import QuantizedExperts
 from narrowbit._nn.float_experts import projections_of
 from narrowbit._nn.float_layers import is_float_linear
 from narrowbit._nn.schemes import eight_bit_scheme
 from narrowbit._plan.plan import Plan, SchemeOrPlan, scheme_or_plan
-from narrowbit._plan.remembered import quantized_count, remember_plan
+from narrowbit._plan.remembered import remember_plan
 from narrowbit._quantize.assignment import Assignment, assign, check_not_empty
 from narrowbit._quantize.calibration_data import Calibration, data_for, record_of_use, static_scheme
 from narrowbit._quantize.report import QuantizationReport

@@ -21,8 +21,8 @@ from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
 from narrowbit._nn import SCHEMES
+from narrowbit._nn.census import scheme_name
 from narrowbit._plan import Plan
-from narrowbit._quality.layer_errors import scheme_name
 from narrowbit._quality.optimizing import optimize_by_default
 from narrowbit._quality.results import Case
 from narrowbit._quality.visual import gate_pipelines, pipelines

@@ -88,7 +88,7 @@ def bench(
 ) -> None:
     """Time narrowbit's kernels beside PyTorch's."""
     if family is not None and family not in _FAMILIES:
-        raise ValueError(f"FAMILY is {family!r}, but must be one of {', '.join(_FAMILIES)}")
+        raise ValueError(f"FAMILY is {family!r}, but needs to be one of {', '.join(_FAMILIES)}")
     given = {"-d": dtypes, "-m": rows, "-n": columns, "--shape": shapes, "--scheme": schemes}
     lists = {flag: re.split(r"[,\s]+", ",".join(words)) for flag, words in given.items() if words}
     for flag in lists:
@@ -98,7 +98,7 @@ def bench(
         if family not in ("flux", "llama"):
             raise ValueError("--compiled is for `bench flux` and `bench llama`")
         if compiled not in _COMPILED:
-            raise ValueError(f"--compiled is {compiled!r}, but must be yes, no or only")
+            raise ValueError(f"--compiled is {compiled!r}, but needs to be yes, no or only")
         if compiled == "only" and schemes:
             raise ValueError("--scheme was given, but `--compiled only` times no scheme")
 

@@ -89,7 +89,7 @@ def _in_memory(
 
 
 def _calibration_calls(job: Job) -> list[Any] | None:
-    if job.text is None:
+    if job.calibration is None or job.text is None:
         if job.calibration == "self" or static_scheme(job.scheme):
             name = job.scheme.origin if isinstance(job.scheme, Plan) else job.scheme.name
             raise ValueError(

@@ -12,7 +12,7 @@ from narrowbit._checkpoint import models
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.loading import read_config
 from narrowbit._device import choose_device
-from narrowbit._quality.layer_errors import scheme_name
+from narrowbit._nn.census import scheme_name
 
 
 class Contender:

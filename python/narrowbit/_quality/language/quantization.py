@@ -7,8 +7,8 @@ from torch import nn
 
 from narrowbit._calibration import Progress
 from narrowbit._nn import Scheme
+from narrowbit._nn.census import scheme_name
 from narrowbit._plan import Plan
-from narrowbit._quality.layer_errors import scheme_name
 from narrowbit._quality.twins import copy_sharing
 from narrowbit._quantize import quantize_with_report, request
 

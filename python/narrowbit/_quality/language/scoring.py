@@ -14,9 +14,10 @@ from narrowbit import ops
 from narrowbit._calibration import Progress
 from narrowbit._calibration.inputs import Batch, input_device
 from narrowbit._calibration.running import evaluating
+from narrowbit._nn.census import scheme_name
 from narrowbit._quality.costs import Meter
 from narrowbit._quality.language.windows import scored_logits, scored_tokens
-from narrowbit._quality.layer_errors import LayerProbe, scheme_name
+from narrowbit._quality.layer_errors import LayerProbe
 from narrowbit._quality.results import Cost, LayerError
 
 # Layers are tried on the starts of a few windows, which costs about 1% of the default text.
