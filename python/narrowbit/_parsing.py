@@ -21,10 +21,10 @@ shown = _abridger.repr
 
 
 def parse_json(where: str, text: str, *, is_foreign: bool = False) -> Any:
-    """A file that `is_foreign` may hold what its other readers take: NaN, and a key twice."""
-    repeats: list[str] = []
+    """In a file that `is_foreign`, what its other readers take only warns: NaN, or a key twice."""
+    doubts: list[str] = []
     try:
-        content = json.loads(text, object_pairs_hook=partial(_noting_repeats, repeats, is_foreign))
+        content = json.loads(text, object_pairs_hook=partial(_noting_repeats, doubts, is_foreign))
     except RecursionError:
         raise _too_deep(where) from None
     except json.JSONDecodeError as error:
@@ -36,11 +36,11 @@ def parse_json(where: str, text: str, *, is_foreign: bool = False) -> Any:
         ) from None
     except ValueError:  # Python's own limit on digits
         raise _too_large(where) from None
-    _check_values(where, content, takes_nan=is_foreign)
-    if repeats and not is_foreign:
-        raise ValueError(f"{where}: {repeats[0]}")
-    for repeat in repeats:
-        warnings.warn(f"{where}: {repeat}; the last is used", stacklevel=1)
+    doubts += _nans(where, content)
+    if doubts and not is_foreign:
+        raise ValueError(f"{where}: {doubts[0]}")
+    if doubts:
+        warnings.warn(f"{where}: {doubts[0]}", stacklevel=1)
     return content
 
 
@@ -55,7 +55,8 @@ def parse_toml(where: str, text: str) -> dict[str, Any]:
         raise ValueError(f"{where} is not valid TOML: {error}{_toml_line(text, error)}") from None
     except ValueError:
         raise _too_large(where) from None
-    _check_values(where, content, takes_nan=False)
+    if nans := _nans(where, content):
+        raise ValueError(f"{where}: {nans[0]}")
     return content
 
 
@@ -70,13 +71,14 @@ def check_version(subject: str, version: object, newest: int) -> None:
 
 
 def _noting_repeats(
-    repeats: list[str], takes_equal: bool, pairs: list[tuple[str, Any]]
+    repeats: list[str], is_foreign: bool, pairs: list[tuple[str, Any]]
 ) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
-        if key in content and not (takes_equal and content[key] == value):
+        if key in content and not (is_foreign and content[key] == value):
             old, new = shown(content[key]), shown(value)
-            repeats.append(f"key {shown(key)} comes twice, as {old} and {new}")
+            outcome = "; the last is used" if is_foreign else ""
+            repeats.append(f"key {shown(key)} comes twice, as {old} and {new}{outcome}")
         content[key] = value
     return content
 
@@ -87,18 +89,16 @@ def _toml_line(text: str, error: Exception) -> str:
     return f", in {shown(line)}" if line else ""
 
 
-def _check_values(where: str, value: object, takes_nan: bool, path: tuple[Any, ...] = ()) -> None:
+def _nans(where: str, value: object, name: str = "a value", depth: int = 0) -> list[str]:
+    """Names each NaN. On its way it refuses deep nesting and long numbers."""
     if isinstance(value, dict | list):
-        if len(path) >= MAX_DEPTH:
+        if depth >= MAX_DEPTH:
             raise _too_deep(where)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(item, str):
-                _check_values(where, item, takes_nan, (*path, key))
-    elif isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
+        return [nan for key, item in items for nan in _nans(where, item, key, depth + 1)]
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
         raise _too_large(where)
-    elif isinstance(value, float) and math.isnan(value) and not takes_nan:
-        name = next((key for key in reversed(path) if isinstance(key, str)), "a value")
-        raise ValueError(f"{where}: `{name:.200}` is nan, which no setting takes")
+    return [f"`{name:.200}` is nan"] if isinstance(value, float) and math.isnan(value) else []
 
 
 def _too_deep(where: str) -> ValueError:

@@ -13,6 +13,7 @@ from transformers.modeling_utils import load_state_dict
 
 from narrowbit._attention.models import SAVED_FIELD
 from narrowbit._attention.saved import SavedChoice, apply_saved, restore_choice
+from narrowbit._checkpoint.config_file import read_config_file
 from narrowbit._checkpoint.configs import NarrowbitConfig, QuarkConfig, in_disguise
 from narrowbit._checkpoint.experts import check_float_experts
 from narrowbit._checkpoint.files import (
@@ -41,6 +42,15 @@ _SHARED_OPTIONS = (
     "trust_remote_code",
 )
 _FROM_MODEL_CONFIG: dict[str, Any] = {"config_file_name": "config.json", "_from_model_config": True}
+# What a model's constructor raises over a bad value, without the file's name.
+_NAMELESS_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+)
 _REFUSED_OPTIONS = {
     "config": "pass the values to change as keywords",
     "gguf_file": "narrowbit reads only safetensors",
@@ -103,8 +113,8 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
         model, report = model_class(config, options["trust_remote_code"]).from_pretrained(
             None if is_empty else files.name, config=config, output_loading_info=True, **options
         )
-    except (ArithmeticError, LookupError, RuntimeError, TypeError):
-        # These name no file. If the config or an expert is the cause, say so in their place.
+    except _NAMELESS_ERRORS:
+        # If the config or an expert is the cause, say so in its place.
         if not options["trust_remote_code"]:
             empty = empty_model(config, stored, config_file)
             check_float_experts(empty, stored if block is None else {})
@@ -151,7 +161,7 @@ def read_config(
     name: str, file: Path, options: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """Returns the config with the options that are its fields applied, and the other options."""
-    if "transformers_weights" in read_json_object(file):
+    if "transformers_weights" in read_config_file(file):
         raise CheckpointError(f"{file}: transformers_weights is not supported")
     kept = {key: options[key] for key in (*_SHARED_OPTIONS, "dtype") if key in options}
     overrides = {key: value for key, value in options.items() if key != "dtype"}

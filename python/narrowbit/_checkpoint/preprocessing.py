@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from narrowbit._checkpoint.config_file import read_config_file
 from narrowbit._checkpoint.files import Source, read_json_object
 from narrowbit._text_file import read_model_text
 
 # What prepares pictures and sound. Copied, since loading them needs packages that we do not.
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _SETTINGS_FILES = (
-    "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -20,6 +20,8 @@ _SETTINGS_FILES = (
 
 def check_edited_files(folder: Path) -> None:
     """transformers names no file that it cannot parse, and would prompt with a byte-order mark."""
+    if (folder / "config.json").is_file():
+        read_config_file(folder / "config.json")
     for name in (*_SETTINGS_FILES, *_PROCESSOR_FILES):
         if (folder / name).is_file():
             read_json_object(folder / name)

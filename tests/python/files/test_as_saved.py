@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import narrowbit
-from checkpoint.support import output
+from checkpoint.support import edited_json, output
 from files.readers import PROMPTS, READERS, TEXT
 from narrowbit._checkpoint.files import Source
 from narrowbit._checkpoint.models import load_tokenizer
@@ -169,6 +169,13 @@ def test_a_key_that_comes_twice_in_a_config_is_a_warning(checkpoint):
     file.write_text(file.read_text().replace("{", '{"rms_norm_eps": 0.5,', 1))
     with pytest.warns(UserWarning, match=r"config\.json: key 'rms_norm_eps' comes twice.* last"):
         assert torch.equal(output(narrowbit.load(checkpoint)), output(tiny_model()))
+
+
+def test_nan_in_a_config_is_a_warning(checkpoint):
+    with edited_json(checkpoint / "config.json") as config:
+        config["rms_norm_eps"] = float("nan")
+    with pytest.warns(UserWarning, match=r"config\.json: `rms_norm_eps` is nan"):
+        narrowbit.load(checkpoint)
 
 
 @pytest.mark.parametrize("name", ["model_index.json", "scheduler/scheduler_config.json"])

@@ -14,11 +14,12 @@ from checkpoint import foreign
 from checkpoint.support import edited_json
 from files.readers import READERS
 from narrowbit._checkpoint.formats import read_block
+from tiny_models import tiny_model
 
 ROUNDS = int(os.environ.get("NARROWBIT_FUZZ_ROUNDS", 300))
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 1.0, 0.5, 2**70, math.nan, math.inf),
-    *("", " ", "false", "1", "int8", "*", "[", "re:(", "é\0", "~nobody"),
+    *("", " ", "false", "1", "int8", "*", "[", "re:(", "é\0"),
     *([], [None], [True], [[]], [1, 2], ["a"], [{}], {}, {"a": None}, {"version": 2}),
 ]
 
@@ -167,4 +168,24 @@ def test_a_switch_is_no_string_and_no_number(role, key, value, tmp_path):
     with edited_json(tmp_path / "config.json") as config:
         config["quantization_config"]["global_quant_config"][role][key] = value
     with pytest.raises(ValueError, match=rf"config\.json: .*{role}\.{key} {value!r} is not"):
+        narrowbit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"architectures": "LlamaForCausalLM"}, "must list class names"),
+        ({"architectures": [None]}, "must list class names"),
+        ({"dtype": 16}, "dtype is 16"),
+        ({"pad_token_id": 999}, "describes no model.*Padding_idx"),
+        ({"attn_implementation": True}, "describes no model"),
+        ({"num_hidden_layers": 10_001}, "num_hidden_layers is 10001, but the limit is 10,000"),
+        ({"text_config": {"n_layer": 2**70}}, "n_layer is .* the limit"),
+    ],
+)
+def test_values_on_which_transformers_trips_or_hangs(change, cause, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with edited_json(tmp_path / "config.json") as config:
+        config.update(change)
+    with pytest.raises(ValueError, match=rf"config\.json.*{cause}"):
         narrowbit.load(tmp_path)

@@ -14,6 +14,7 @@ from diffusers.models.modeling_utils import ModelMixin
 
 from narrowbit._attention.saved import check_saved, take_choice
 from narrowbit._checkpoint import names, validation
+from narrowbit._checkpoint.config_file import read_config_file
 from narrowbit._checkpoint.contents import Contents, survey
 from narrowbit._checkpoint.files import (
     DTYPES,
@@ -21,7 +22,6 @@ from narrowbit._checkpoint.files import (
     Source,
     common_place,
     read_headers,
-    read_json_object,
 )
 from narrowbit._checkpoint.formats import read_block
 from narrowbit._checkpoint.loading import switch_attention
@@ -46,7 +46,7 @@ class StoredModel:
 
     def __init__(self, source: Source) -> None:
         self.source, self.config_file = source, source.config_file()
-        self.config = read_json_object(self.config_file)
+        self.config = read_config_file(self.config_file)
         self.block = self.config.pop("quantization_config", None)
         try:
             self.attention = take_choice(self.config)
