@@ -1,6 +1,7 @@
 """Every release must open the files in samples/ whole. Never edit one: add the next version's."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from checkpoint.support import edited_json, schemes
 from files.readers import READERS, SAMPLES, sample
 from narrowbit._attention.saved import saved_choice
 from narrowbit._quality.suite import SuiteCase
+from narrowbit._tune.identity import identity_of
 from plans.support import plan_of
 from tiny_models import tiny_model
 
@@ -109,3 +111,12 @@ def test_a_newer_diffusion_model(tmp_path):
         config["narrowbit_format_version"] += 1
     with pytest.raises(ValueError, match=rf"config\.json: narrowbit_format_version {NEWER}"):
         narrowbit.load(tmp_path)
+
+
+def test_a_search_does_not_resume_from_another_release(monkeypatch):
+    model = tiny_model()
+    subject = SimpleNamespace(whole=model, model=model, skip=None, identity=tuple)
+    first = identity_of(subject)
+    assert identity_of(subject) == first
+    monkeypatch.setattr(narrowbit, "__version__", "99.0")
+    assert identity_of(subject) != first

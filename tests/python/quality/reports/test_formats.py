@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from files.printed import assert_still_holds
 from narrowbit._quality.reports import Report
 from narrowbit._quality.results import Metric, Sample
 
@@ -126,3 +127,9 @@ def test_diffusers_is_recorded_only_for_pictures(text_case, image_case):
     diffusers = pytest.importorskip("diffusers")
     assert strict_json(Report([image_case]))["versions"]["diffusers"] == diffusers.__version__
     assert "diffusers" not in strict_json(Report([text_case]))["versions"]
+
+
+def test_version_1_keeps_all_that_its_sample_holds(tuned_case, image_case, broken_case):
+    varying = ("versions", "devices", "label", "reasons")
+    for name, cases in (("gate-1", [tuned_case]), ("gate-suite-1", [image_case, broken_case])):
+        assert_still_holds(strict_json(Report(cases)), f"{name}.json", varying=varying)
