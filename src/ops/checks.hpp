@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -40,6 +41,9 @@ class Argument {
   Argument writable() const;
   // Kernels read and write in no fixed order, so an output may not lie on an input.
   Argument apart_from(const Argument& other) const;
+  Argument apart_from(const char* name, const std::optional<TensorView>& other) const {
+    return other ? apart_from({operation_, name, *other}) : *this;
+  }
 
   [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] const TensorView& view() const { return view_; }

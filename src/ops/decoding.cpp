@@ -35,12 +35,9 @@ CacheTensor as_cache(Call& call, const char* name, const CachedHeads& cache, con
   const Argument values = call(name, cache.values);
   const std::int64_t length = checked_heads(values).tokens;
   values.shape({like.batch, like.heads, length, like.channels});
-  values.dtype(cache.scales ? DType::Float8E4M3 : float_dtype).writable();
+  values.dtype(cache.scales ? DType::Float8E4M3 : float_dtype);
   if (!cache.scales) return {ops::as_heads(cache.values), {}};
-  call("cache_scales", *cache.scales)
-      .dtype(DType::Float32)
-      .shape({like.batch, like.heads, length})
-      .writable();
+  call("cache_scales", *cache.scales).dtype(DType::Float32).shape({like.batch, like.heads, length});
   const HeadTensor steps = ops::as_heads(*cache.scales);
   return {ops::as_heads(cache.values),
           {steps.data, steps.dtype, steps.head_stride, steps.token_stride, steps.channel_stride}};
@@ -55,6 +52,9 @@ struct PartNames {
   const char* out;
 };
 
+constexpr PartNames kPartNames[] = {
+    {"query", "query_out"}, {"key", "key_out"}, {"value", "value_out"}};
+
 HeadRotation::Part as_part(Call& call, PartNames names, const HeadCopy& copy,
                            const HeadRotation& problem, DType dtype, const std::int64_t* start) {
   const Argument input = call(names.input, copy.input).dtype(dtype);
@@ -66,14 +66,42 @@ HeadRotation::Part as_part(Call& call, PartNames names, const HeadCopy& copy,
   part.out = as_cache(call, names.out, copy.out, shape, dtype);
   part.length = copy.out.values.shape[2];
   part.start = start;
-  const Argument out = call(names.out, copy.out.values);
+  const Argument out = call(names.out, copy.out.values).writable();
   if (start == nullptr && part.length < shape.tokens) {
     out.fail_shape("at least " + std::to_string(shape.tokens) + " tokens");
   }
   const bool is_in_place = start == nullptr && out->data == input->data &&
                            out->dtype == input->dtype && out->strides == input->strides;
   if (!is_in_place) out.apart_from(input);
+  if (copy.out.scales) {
+    call("cache_scales", *copy.out.scales).writable().apart_from(input).apart_from(out);
+  }
   return part;
+}
+
+using Copies = std::array<const HeadCopy*, 3>;  // in the order of kPartNames; null if absent
+
+// `output` belongs to part `own`, and as_part has compared it with the rest of that.
+void keep_apart(Call& call, const Argument& output, std::size_t own, const Copies& copies,
+                const RotationOptions& options) {
+  output.apart_from("cos", options.cos).apart_from("sin", options.sin);
+  output.apart_from("norms", options.query_norm).apart_from("norms", options.key_norm);
+  output.apart_from("start", options.start);
+  for (std::size_t other = 0; other < copies.size(); ++other) {
+    if (other == own || copies[other] == nullptr) continue;
+    output.apart_from(call(kPartNames[other].input, copies[other]->input));
+    output.apart_from(call(kPartNames[other].out, copies[other]->out.values));
+    output.apart_from("cache_scales", copies[other]->out.scales);
+  }
+}
+
+void keep_outputs_apart(Call& call, const Copies& copies, const RotationOptions& options) {
+  for (std::size_t own = 0; own < copies.size(); ++own) {
+    if (copies[own] == nullptr) continue;
+    const CachedHeads& out = copies[own]->out;
+    keep_apart(call, call(kPartNames[own].out, out.values), own, copies, options);
+    if (out.scales) keep_apart(call, call("cache_scales", *out.scales), own, copies, options);
+  }
 }
 
 }  // namespace
@@ -101,13 +129,14 @@ void rotate_heads(const Context& context, const HeadCopy& query, const HeadCopy&
   const DType dtype = query.input.dtype;
   const std::int64_t* start = options.start ? as_position(call, "start", *options.start) : nullptr;
   auto& [queries, keys, values] = problem.parts;
-  queries = as_part(call, {"query", "query_out"}, query, problem, dtype, nullptr);
-  keys = as_part(call, {"key", "key_out"}, key, problem, dtype, start);
-  if (value) values = as_part(call, {"value", "value_out"}, *value, problem, dtype, start);
+  queries = as_part(call, kPartNames[0], query, problem, dtype, nullptr);
+  keys = as_part(call, kPartNames[1], key, problem, dtype, start);
+  if (value) values = as_part(call, kPartNames[2], *value, problem, dtype, start);
   queries.rotates = keys.rotates = options.cos.has_value();
   const ops::TokenShape vector{1, 1, shape.channels};
   queries.norm = ops::optional_row_operand(call, "norms", options.query_norm, vector);
   keys.norm = ops::optional_row_operand(call, "norms", options.key_norm, vector);
+  keep_outputs_apart(call, {&query, &key, value ? &*value : nullptr}, options);
   if (shape.batch * shape.tokens > 0) ops::run(problem, call.device(), context);
 }
 
@@ -148,7 +177,8 @@ void decode_attention(const Context& context, const TensorView& query_view, cons
   problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(cache.channels)));
   call.check_finite("scale", problem.scale);
   if (options.mask) {
-    const Argument mask = call("mask", *options.mask).dtype(DType::UInt8);
+    const Argument mask = call("mask", *options.mask);
+    if (mask->dtype != DType::UInt8) mask.fail("dtype " + to_string(mask->dtype), "bool");
     problem.mask = ops::as_matrix(mask.shape({queries.batch, cache.tokens})).matrix;
   }
   if (queries.batch == 0) return;

@@ -115,6 +115,11 @@ void add_options(RowQuantization& problem, Call& call, const Argument& input,
   problem.truncates = options.rounding == Rounding::Truncate;
 }
 
+void keep_apart(const Argument& output, const RowOptions& options) {
+  output.apart_from("smoothing", options.smoothing).apart_from("expert_ids", options.expert_ids);
+  output.apart_from("expert_map", options.expert_map).apart_from("row_limit", options.row_limit);
+}
+
 void run_unless_empty(const RowQuantization& problem, const Call& call, const Context& context) {
   if (problem.rows() > 0) ops::run(problem, call.device(), context);
 }
@@ -122,23 +127,26 @@ void run_unless_empty(const RowQuantization& problem, const Call& call, const Co
 }  // namespace
 
 void quantize_rows(const Context& context, const TensorView& input_view,
-                   const TensorView& codes_view, const TensorView& scales,
+                   const TensorView& codes_view, const TensorView& scales_view,
                    const RowOptions& options) {
   Call call("quantize_rows");
   const Argument input = call("input", input_view);
   const Argument codes = call("codes", codes_view);
   RowQuantization problem = describe_rows(input, codes);
-  add_scales(problem, call("scales", scales), input, codes);
+  const Argument scales = call("scales", scales_view);
+  add_scales(problem, scales, input, codes);
   add_options(problem, call, input, options);
+  for (const Argument& output : {codes, scales}) keep_apart(output, options);
   run_unless_empty(problem, call, context);
 }
 
 void quantize_rows_with_scales(const Context& context, const TensorView& input_view,
-                               const TensorView& scales_view, const TensorView& codes,
+                               const TensorView& scales_view, const TensorView& codes_view,
                                const RowOptions& options) {
   Call call("quantize_rows_with_scales");
   const Argument input = call("input", input_view);
-  RowQuantization problem = describe_rows(input, call("codes", codes));
+  const Argument codes = call("codes", codes_view);
+  RowQuantization problem = describe_rows(input, codes);
   const Argument scales = call("scales", scales_view).dtype(DType::Float32);
   if (scales->rank > 0 && scales->shape[scales->rank - 1] != 1) {
     scales.fail_shape("a last size of 1");
@@ -146,6 +154,7 @@ void quantize_rows_with_scales(const Context& context, const TensorView& input_v
   problem.source = ScaleSource::GivenDivisor;
   problem.given_scales = broadcast_rows<const float>(scales, input);
   add_options(problem, call, input, options);
+  keep_apart(codes.apart_from(scales), options);
   run_unless_empty(problem, call, context);
 }
 
@@ -175,7 +184,9 @@ void quantize_topk(const Context& context, const TensorView& input_view,
   problem.codes.inner_stride = slot_step * tokens.columns;
   problem.scales.inner_stride = slot_step;
   problem.truncates = rounding == Rounding::Truncate;
-  add_experts(problem, call("smoothing", smoothing), ids);
+  const Argument table = call("smoothing", smoothing);
+  add_experts(problem, table, ids);
+  for (const Argument& output : {codes, scales}) output.apart_from(table).apart_from(ids);
   run_unless_empty(problem, call, context);
 }
 

@@ -13,6 +13,7 @@ from narrowbit.compat._errors import renamed
 from narrowbit.ops import _core
 from narrowbit.ops._arguments import (
     CODE_DTYPES,
+    FLOAT_DTYPES,
     as_rows,
     check_tensor,
     choice,
@@ -44,6 +45,7 @@ def pertoken_quant(
     truncate = _truncates(operation, rounding)
     check_tensor(operation, "x", x)
     choice(operation, "quant_dtype", quant_dtype, CODE_DTYPES)
+    choice(operation, "scale_dtype", scale_dtype, (*FLOAT_DTYPES, torch.float64))
     codes = x.new_empty(x.shape, dtype=quant_dtype)
     smoothing = None if x_scale is None else _broadcast("x_scale", x_scale, x)
     try:

@@ -1,7 +1,7 @@
 """The checks and views that must come before outputs are allocated. The core checks the rest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -39,6 +39,11 @@ def check_tensor(operation: str, name: str, value: Tensor, rank: int | None = No
     if value.dim() == 0 if rank is None else value.dim() != rank:
         needed = "at least 1 dimension" if rank is None else f"{rank} dimensions"
         raise ValueError(f"{operation}: `{name}` has shape {list(value.shape)}, but needs {needed}")
+
+
+def check_length(operation: str, name: str, items: Sized | None, needed: int) -> None:
+    if items is not None and len(items) != needed:
+        raise ValueError(f"{operation}: `{name}` has length {len(items)}, but needs {needed}")
 
 
 def refuse_gradients(operation: str, **operands: Tensor | None) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowbit.ops import _core
-from narrowbit.ops._arguments import check_tensor, choice, refuse_gradients
+from narrowbit.ops._arguments import check_length, check_tensor, choice, refuse_gradients
 from narrowbit.ops._fused import Tokens, empty_tokens
 
 _PAIRINGS = ("halves", "neighbours")
@@ -31,6 +31,9 @@ def rotate_heads(
     They are [batch, heads, tokens, channels]. Keys and values go to the tokens from `start` on, and
     with `cache_scales` become FP8.
     """
+    check_length("rotate_heads", "out", out, 3)
+    check_length("rotate_heads", "norms", norms, 2)
+    check_length("rotate_heads", "cache_scales", cache_scales, 2)
     weights, scales = norms or (None, None), cache_scales or (None, None)
     refuse_gradients("rotate_heads", query=query, key=key, value=value, cos=cos, sin=sin)
     refuse_gradients("rotate_heads", query_norm=weights[0], key_norm=weights[1])
@@ -57,6 +60,7 @@ def decode_attention(
     `length` is a tensor, so a CUDA graph serves every step. Returns [batch, heads * channels].
     """
     check_tensor("decode_attention", "query", query, 3)
+    check_length("decode_attention", "cache_scales", cache_scales, 2)
     refuse_gradients("decode_attention", query=query, keys=keys, values=values)
     if window is not None and window < 1:
         raise ValueError(f"decode_attention: `window` is {window}, but needs to be at least 1")

@@ -13,6 +13,7 @@ from narrowbit.ops._arguments import (
     as_matrix,
     as_rows,
     ceil_div,
+    check_length,
     check_tensor,
     choice,
     empty_codes,
@@ -34,8 +35,7 @@ def quantize_per_token(
     """
     if out is not None:
         check_tensor("quantize_per_token", "input", input, 2)
-        if len(out) != 2:
-            raise ValueError(f"quantize_per_token: `out` has {len(out)} items, but needs 2")
+        check_length("quantize_per_token", "out", out, 2)
         if dtype is not None:
             choice("quantize_per_token", "dtype", dtype, (out[0].dtype,))
         _core.quantize_rows_into(input, *out, smoothing, None, None, None, 1, None, False)

@@ -148,5 +148,11 @@ def test_errors_use_the_callers_names():
         aiter.pertoken_quant(x, x_scale=table)
     with pytest.raises(ValueError, match="`dtypeMax` is 0"):
         aiter.pertoken_quant(x, dtypeMax=0)
+    with pytest.raises(ValueError, match=r"`scale_dtype` is torch\.int8"):
+        aiter.pertoken_quant(x, scale_dtype=torch.int8)
+    with pytest.raises(ValueError, match="`y_scale` has memory in common with `x_scale`"):
+        aiter.moe_smoothquant_fwd(out, x[:, 0], table, ids, table[0])
+    with pytest.raises(ValueError, match="`scales` has memory in common with `smooth_scale_map`"):
+        aiter.smooth_per_token_scaled_quant(out, x, ids.view(torch.float32), table, ids)
     assert is_poisoned(out)
     assert is_poisoned(scales)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -41,7 +43,7 @@ CASES = {
     "`dtype` is torch.float8_e4m3fn, but needs to be one of torch.int8": lambda: (
         ops.quantize_per_token(X, FP8, out=(A, S[:4]))
     ),
-    "`out` has 1 items": lambda: ops.quantize_per_token(X, out=(A,)),
+    "`out` has length 1": lambda: ops.quantize_per_token(X, out=(A,)),
     r"`input` has shape \[1, 4, 256\], but needs 2": lambda: ops.quantize_per_token(
         X[None], out=(A[None], S[:4])
     ),
@@ -102,6 +104,45 @@ def test_bad_outputs_are_refused_before_anything_is_written(device):
             ops.quantize_per_token(x, out=out)
     assert is_poisoned(codes)
     assert is_poisoned(scales)
+
+
+def test_an_output_may_not_lie_on_the_smoothing_vector():
+    smoothing = torch.ones(256)
+    with pytest.raises(ValueError, match="`scales` has memory in common with `smoothing`"):
+        ops.quantize_per_token(X, smoothing=smoothing, out=(X.to(torch.int8), smoothing[:4]))
+
+
+def rotate_into(query=None, key=None, value=None, scales=None, sin=None):
+    dtype = torch.float32 if scales is None else torch.float8_e4m3fn
+    fresh = HEADS[0].clone(), HEADS[1].to(dtype, copy=True), HEADS[2].to(dtype, copy=True)
+    out = [new if own is None else own for own, new in zip((query, key, value), fresh, strict=True)]
+    ops.rotate_heads(*HEADS, sin, sin, out=tuple(out), pairing="halves", cache_scales=scales)
+
+
+HEADS, SPARE = torch.zeros(3, 1, 1, 2, 16), torch.zeros(1, 1, 2, 16)
+SHARED_MEMORY = {
+    "`key_out` has memory in common with `value_out`": {"key": SPARE, "value": SPARE},
+    "`query_out` has memory in common with `key`": {"query": HEADS[1]},
+    "`value_out` has memory in common with `cos`": {"value": SPARE, "sin": SPARE[0]},
+    "`cache_scales` has memory in common with `cache_scales`": {"scales": (SPARE[..., 0],) * 2},
+}
+
+
+@pytest.mark.parametrize("message", SHARED_MEMORY)
+def test_rotated_heads_need_memory_of_their_own(message):
+    with pytest.raises(ValueError, match=message):
+        rotate_into(**SHARED_MEMORY[message])
+
+
+def test_pairs_and_triples_are_counted():
+    query, key, _ = HEADS
+    rotate = functools.partial(ops.rotate_heads, query, key, None, None, None, pairing="halves")
+    with pytest.raises(ValueError, match="`out` has length 2, but needs 3"):
+        rotate(out=(query, key))
+    with pytest.raises(ValueError, match="`norms` has length 1, but needs 2"):
+        rotate(out=(query, key, None), norms=(torch.ones(16),))
+    with pytest.raises(ValueError, match="`cache_scales` has length 1, but needs 2"):
+        ops.decode_attention(query[0], key, key, torch.tensor([1]), cache_scales=(SPARE[..., 0],))
 
 
 def test_mixed_devices(cuda):

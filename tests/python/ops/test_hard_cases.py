@@ -226,3 +226,9 @@ def test_decoding_refuses_a_head_size_that_it_cannot_take():
     heads = torch.zeros(1, 1, 1, 72)
     with pytest.raises(ValueError, match="a multiple of 16 channels"):
         decoded(heads, heads, heads)
+
+
+def test_a_batch_may_share_one_cache(backend):
+    query, key, value = one_query(37, backend)
+    operands = torch.cat([query, -query]), key.expand(2, -1, -1, -1), value.expand(2, -1, -1, -1)
+    assert_same_bits(decoded(*operands), decoded(*(part.contiguous() for part in operands)))
