@@ -1,7 +1,8 @@
 # make demo    quantize a small chat model, generate from it beside the float model, and gate it
-# make test    C++ tests, the C++ example against the installed package, Python tests
+# make test    C++ tests, also under sanitizers; the C++ example, installed; Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   build a wheel into dist/
+# make check-installs OTHER_PYTHON=...   before a release: install every way, and run the main job
 # make round-trips   exchange checkpoints with amd-quark and other producers, in .venv-producers
 #
 # CUDA kernels are built when nvcc is found; NARROWBIT_CUDA=OFF leaves them out. They are compiled
@@ -12,8 +13,12 @@ VENV ?= .venv
 PRODUCERS_VENV ?= .venv-producers
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NARROWBIT_CUDA ?= AUTO
+# pip, or uv, which is several times faster but reads none of pip's settings.
+INSTALLER ?= pip
 PYTEST_FLAGS ?=
 PEER_CHECK ?=
+OTHER_PYTHON ?=
+INSTALL_KINDS ?= cpu $(if $(shell command -v nvcc),cuda)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The reference writes the text to score, and a CPU takes minutes over windows of 512 tokens.
 DEMO_GATE_FLAGS := --window 128 --max-tokens 2048
@@ -24,14 +29,21 @@ export NARROWBIT_CUDA
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 PIP := "$(BIN)/python" -m pip
+INSTALL_WITH_pip := $(PIP) install --quiet
+INSTALL_WITH_uv := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+INSTALL := $(or $(INSTALL_WITH_$(INSTALLER)),$(error INSTALLER is $(INSTALLER), but must be pip or uv))
 CMAKE := "$(BIN)/cmake"
+# These tests use the CPU back end; the Python tests cover CUDA where there is a GPU.
+CPP_TEST_FLAGS := -G Ninja -DNARROWBIT_TESTS=ON -DNARROWBIT_CUDA=OFF
+CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --parallel $(JOBS)
 # Isolation would put the headers of the build requirements at a new path, and recompile everything.
 BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/python
 CPP_FOLDERS := $(wildcard benchmarks bindings examples include src tests)
 
-.PHONY: demo install test test-cpp test-example test-python test-peers configure-cpp wheel clean
+.PHONY: demo install check-tools wheel check-installs clean
+.PHONY: test configure-cpp test-cpp test-sanitizers test-example test-python test-peers
 .PHONY: round-trips run-round-trips lint lint-format lint-tidy lint-python
-# The targets share one environment and two build folders; each build is parallel inside.
+# The targets share one environment and their build folders; each build is parallel inside.
 .NOTPARALLEL:
 
 demo: install
@@ -49,8 +61,10 @@ $(VENV)/build-tools.stamp: pyproject.toml scripts/requirements.py
 
 $(VENV)/check-tools.stamp: $(VENV)/build-tools.stamp
 	"$(BIN)/python" scripts/requirements.py check > "$(VENV)/check-tools.txt"
-	$(PIP) install --quiet --requirement "$(VENV)/check-tools.txt"
+	$(INSTALL) --requirement "$(VENV)/check-tools.txt"
 	touch $@
+
+check-tools: $(VENV)/check-tools.stamp
 
 # Always runs: CMake knows best what is out of date.
 install: $(VENV)/build-tools.stamp
@@ -60,15 +74,28 @@ install: $(VENV)/build-tools.stamp
 wheel: $(VENV)/build-tools.stamp
 	$(PIP) wheel $(BUILD_FLAGS) --no-deps --wheel-dir dist .
 
-test: test-cpp test-example test-python $(if $(PEER_CHECK),test-peers)
+check-installs: $(VENV)/build-tools.stamp
+	$(if $(OTHER_PYTHON),,$(error name a newer Python than $(PYTHON) with OTHER_PYTHON=...))
+	for kind in $(INSTALL_KINDS); do \
+	  scripts/check-installs.sh $$kind "$(BIN)/python" "$(OTHER_PYTHON)" || exit; done
 
-# These tests use the CPU back end; the Python tests cover CUDA where there is a GPU.
+# Tests run side by side, so their idle threads must not spin.
+test-cpp test-sanitizers test-python test-peers: export OMP_WAIT_POLICY := passive
+
+test: test-cpp test-sanitizers test-example test-python $(if $(PEER_CHECK),test-peers)
+
 configure-cpp: $(VENV)/build-tools.stamp
-	$(CMAKE) -S . -B build/cpp -G Ninja -DNARROWBIT_TESTS=ON -DNARROWBIT_CUDA=OFF
+	$(CMAKE) -S . -B build/cpp $(CPP_TEST_FLAGS)
 
 test-cpp: configure-cpp
 	$(CMAKE) --build build/cpp
-	"$(BIN)/ctest" --test-dir build/cpp --output-on-failure --no-tests=error --parallel $(JOBS)
+	$(CTEST) --test-dir build/cpp
+
+test-sanitizers: $(VENV)/build-tools.stamp
+	$(CMAKE) -S . -B build/sanitizers $(CPP_TEST_FLAGS) -DNARROWBIT_SANITIZE=address,undefined \
+	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
+	$(CMAKE) --build build/sanitizers
+	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitizers
 
 test-example: configure-cpp
 	$(CMAKE) --build build/cpp --target narrowbit
@@ -78,10 +105,10 @@ test-example: configure-cpp
 	$(CMAKE) --build build/example
 	build/example/linear_layer
 
-# Most tests keep one core busy, so files run side by side. Their idle threads must then not spin.
-test-python: install $(VENV)/check-tools.stamp
-	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
-	  --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+# Most tests keep one core busy, so files run side by side, and the workers share out the cores.
+test-python: check-tools install
+	OMP_NUM_THREADS=$$((($(JOBS) + 3) / 4)) "$(BIN)/python" -m pytest --numprocesses $(JOBS) \
+	  --maxprocesses 4 --dist loadfile --no-loadscope-reorder --durations 20 $(PYTEST_FLAGS)
 
 # PEER_CHECK is a script that compares narrowbit.compat with other libraries' recorded outputs.
 test-peers: install
@@ -110,7 +137,7 @@ lint-format:
 	find $(CPP_FOLDERS) \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \) -print0 \
 	  | xargs -0 clang-format --dry-run --Werror
 
-lint-python: install $(VENV)/check-tools.stamp
+lint-python: check-tools install
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"

@@ -7,11 +7,12 @@ add_executable(narrowbit_tests ${test_sources}
 target_include_directories(narrowbit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(narrowbit_tests PRIVATE narrowbit::narrowbit GTest::gtest_main)
 # More optimisation costs more time in compiling than it saves in running.
-target_compile_options(narrowbit_tests PRIVATE -O1)
+target_compile_options(narrowbit_tests PRIVATE $<IF:$<CONFIG:Debug>,-Og,-O1>)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(narrowbit_tests PRIVATE OpenMP::OpenMP_CXX)
 endif()
-gtest_discover_tests(narrowbit_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+# CI runs these at the lowest priority, where the default of 5 s can pass before they are listed.
+gtest_discover_tests(narrowbit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 600 NO_PRETTY_VALUES)
 
 if(CMAKE_NM AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_test(NAME Build.WideKernelsExportNoCode

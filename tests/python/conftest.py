@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from narrowbit._library import native
+from onednn_products import onednn_products
 
 CPU_ISAS = ["portable", "avx2", "avx512"]
 GPU_PATHS = ["cuda", "cuda-sm80"]
+KERNEL_TESTS = [Path(__file__).with_name(folder) for folder in ("ops", "compat", "nn")]
 
 
 def pytest_configure(config):
@@ -69,6 +73,24 @@ def roomy_cuda(cuda):
         pytest.skip("needs 16 GiB of free GPU memory")
     yield cuda
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fast_float_products():
+    with onednn_products():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _threaded_kernels(request):
+    """A worker may have a single thread, but the kernels must also be tested sharing out work."""
+    threads = torch.get_num_threads()
+    is_raised = threads == 1 and any(map(request.path.is_relative_to, KERNEL_TESTS))
+    if is_raised:
+        torch.set_num_threads(2)
+    yield
+    if is_raised:
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ WINDOW = 2048
 
 pytestmark = [
     pytest.mark.hub,
+    pytest.mark.usefixtures("fast_float_products"),
     pytest.mark.skipif(
         not FOLDER, reason="NARROWBIT_WIKITEXT_DIR does not name the WikiText files"
     ),

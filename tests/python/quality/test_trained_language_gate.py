@@ -7,7 +7,7 @@ import narrowbit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("fast_float_products")]
 
 
 def test_fp8_passes_until_its_scales_are_damaged(tmp_path):

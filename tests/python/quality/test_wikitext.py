@@ -7,13 +7,14 @@ wikitext2-valid-head.txt (the first 1,173 lines of `wiki.valid.raw`). Add -s to 
 import functools
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import narrowbit
-from narrowbit._calibration import text_windows
+from narrowbit._calibration import observation, text_windows
 from perplexity_reference import perplexity
 
 FOLDER = os.environ.get("NARROWBIT_WIKITEXT_DIR")
@@ -22,6 +23,7 @@ TOKENS = 20_000
 
 pytestmark = [
     pytest.mark.hub,
+    pytest.mark.usefixtures("fast_float_products"),
     pytest.mark.skipif(
         not FOLDER, reason="NARROWBIT_WIKITEXT_DIR does not name the WikiText files"
     ),
@@ -33,13 +35,27 @@ def read(name):
 
 
 @functools.cache
+def sampler(name):
+    """Lets the model write its text only once, as that is the same for every scheme."""
+    sample_text, texts = observation.sample_text, []
+
+    def sample_once(model, progress):
+        if not texts:
+            texts.append(sample_text(model, progress))
+        return texts[0]
+
+    return sample_once
+
+
+@functools.cache
 def score(name, scheme=None, calibration=None):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
     model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
     if calibration == "text":
         calibration = text_windows(tokenizer, read("wikitext2-valid-head.txt"))
     if scheme is not None:
-        narrowbit.quantize(model, scheme, calibration=calibration)
+        with mock.patch.object(observation, "sample_text", sampler(name)):
+            narrowbit.quantize(model, scheme, calibration=calibration)
     ids = tokenizer(read("wikitext2-test.txt"), verbose=False)["input_ids"][:TOKENS]
     return perplexity(model, torch.tensor(ids))  # neither tokenizer adds a BOS
 
