@@ -47,6 +47,10 @@ def test_the_readme_leads_to_every_page():
     assert PAGES.keys() - linked == {"README.md"}
 
 
+def test_pages_that_the_source_cites_exist():
+    assert set(re.findall(r"\bdocs/([\w-]+\.md)", sources())) <= PAGES.keys()
+
+
 @each_page
 def test_files_and_variables_exist(page):
     for span in page.spans:
