@@ -16,7 +16,8 @@ class Outcome:
 
 
 class _State(threading.local):  # torch.compile cannot trace a ContextVar
-    outcome: Outcome | None = None
+    def __init__(self) -> None:
+        self.outcome: Outcome | None = None  # on the class, torch.compile would miss a change
 
 
 _state = _State()

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import narrowbit
 from attention_reference import assert_attends, gaussian, operands
 from narrowbit import ops
+from narrowbit._attention import forcing
 from narrowbit._library import native
 from op_reference import assert_same_bits
 from tiny_models import relative_error
@@ -182,6 +183,19 @@ def test_the_log_names_the_kernel(device, forced, choices, caplog):
     narrowbit.attention(*given)
     kernel = ops.attention_kernel(*given)
     assert caplog.messages == [f"attention [1, 2, 9, 64] x [1, 2, 12, 64]: {kernel}"]
+
+
+def test_forcing_reaches_a_compiled_graph(monkeypatch):
+    monkeypatch.delenv("NARROWBIT_ATTENTION_PATH", raising=False)
+    compiled = torch.compile(narrowbit.attention, fullgraph=True, backend="eager")
+    given = operands(9, 12, "cpu")
+    usual = compiled(*given)
+    for _ in range(2):
+        with forcing.forced() as outcome:
+            assert torch.equal(compiled(*given), ops.attention(*given))
+        assert outcome.has_run
+    assert torch.equal(compiled(*given), usual)
+    assert not torch.equal(usual, ops.attention(*given))
 
 
 def test_a_misspelt_path_is_refused(monkeypatch):
