@@ -2,48 +2,43 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _VARIABLE = "NARROWBIT_ATTENTION_PATH"
 
 
-@dataclass
+@dataclass(eq=False)
 class Outcome:
     has_run: bool = False
     refusal: str = "the model never called it"  # the last reason to use PyTorch's
 
 
-class _State(threading.local):  # torch.compile cannot trace a ContextVar
-    def __init__(self) -> None:
-        self.outcome: Outcome | None = None  # on the class, torch.compile would miss a change
-
-
-_state = _State()
+# Of all threads, as torch.compile cannot trace a ContextVar.
+_outcomes: list[Outcome] = []
 
 
 @contextlib.contextmanager
 def forced() -> Iterator[Outcome]:
-    previous, _state.outcome = _state.outcome, Outcome()
+    _outcomes.append(outcome := Outcome())
     try:
-        yield _state.outcome
+        yield outcome
     finally:
-        _state.outcome = previous
+        _outcomes.remove(outcome)
 
 
 def is_forced() -> bool:
     path = os.environ.get(_VARIABLE)
     if path and path != "int8":
         raise ValueError(f"{_VARIABLE} is {path!r}, but needs to be int8 or unset")
-    return bool(path) or _state.outcome is not None
+    return bool(path) or len(_outcomes) > 0
 
 
 def note_run() -> None:
-    if _state.outcome is not None:
-        _state.outcome.has_run = True
+    for outcome in _outcomes:
+        outcome.has_run = True
 
 
 def note_refusal(reason: str) -> None:
-    if _state.outcome is not None:
-        _state.outcome.refusal = reason
+    for outcome in _outcomes:
+        outcome.refusal = reason
