@@ -16,7 +16,7 @@ from narrowbit._nn import Scheme
 from narrowbit._nn.census import quantized_count
 from narrowbit._nn.diffusers_models import check_plain, diffusers_models
 from narrowbit._nn.experts import QuantizedExperts
-from narrowbit._nn.float_experts import projections_of
+from narrowbit._nn.float_experts import Projections, projections_of
 from narrowbit._nn.float_layers import is_float_linear
 from narrowbit._nn.schemes import eight_bit_scheme
 from narrowbit._plan.plan import Plan, SchemeOrPlan, scheme_or_plan
@@ -138,14 +138,18 @@ def _build(
     selection = assignment.selection
     for name, layer in selection.layers.items():
         yield name, recipe.layers[name].build(layer)
-    for name, experts in selection.experts.items():
-        yield name, quantized_experts(model, experts, assignment.schemes[name])
+    if selection.experts:
+        projections = projections_of(model)  # which walks the whole model
+        for name, experts in selection.experts.items():
+            yield name, quantized_experts(experts, assignment.schemes[name], projections)
 
 
-def quantized_experts(model: nn.Module, experts: nn.Module, scheme: Scheme) -> QuantizedExperts:
+def quantized_experts(
+    experts: nn.Module, scheme: Scheme, projections: Projections
+) -> QuantizedExperts:
     if scheme.activations == "static":  # calibration gives an expert few tokens, or none
         scheme = eight_bit_scheme(scheme.dtype, scheme.granularity, "token")
-    return QuantizedExperts.from_float(experts, scheme, projections_of(model))
+    return QuantizedExperts.from_float(experts, scheme, projections)
 
 
 def _with_device_hook(quantized: nn.Module, layer: nn.Module) -> nn.Module:

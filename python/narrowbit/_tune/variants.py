@@ -1,12 +1,14 @@
 """One layer in one scheme, as a plan would have it, to be tried alone in the float model."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from narrowbit._calibration import Study
 from narrowbit._nn import Scheme
+from narrowbit._nn.float_experts import Projections, projections_of
 from narrowbit._quantize.convert import quantized_experts
 
 
@@ -23,11 +25,15 @@ class Variants:
             for scheme in {scheme for own in wanted.values() for scheme in own}
         }
 
+    @functools.cached_property
+    def _projections(self) -> Projections:
+        return projections_of(self.model)
+
     def built(self, name: str, scheme: Scheme) -> nn.Module:
         """Made anew each time: all the variants together would be larger than the model."""
         module = self.model.get_submodule(name)
         if (recipe := self._recipes[scheme].get(name)) is None:
-            return quantized_experts(self.model, module, scheme)
+            return quantized_experts(module, scheme, self._projections)
         return dataclasses.replace(recipe, output_factors=None).build(module)
 
     def stand_in(self, name: str, scheme: Scheme) -> Callable[..., Tensor]:
