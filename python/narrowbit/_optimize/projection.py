@@ -1,5 +1,6 @@
 """Runs the linear layers that read one input, in as few products as is exact."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,18 @@ from narrowbit._nn import QuantizedLinear
 from narrowbit._nn.storage import Storage, storage_for
 from narrowbit._nn.storage.base import Tensors
 from narrowbit._nn.storage.eight_bit import EightBitStorage
+from narrowbit._nn.storage.four_bit import FourBitStorage
 from narrowbit._optimize.matching import require, require_linear
 from narrowbit._optimize.merging import merge, mergeable_runs, separate
 from narrowbit._optimize.snapshot import fingerprint
 
 # Floats and None, or the codes and scales that `Projection.quantize` asks for.
 Input = tuple[Tensor, Tensor | None]
+
+# With more rows a 4-bit weight may be dequantized for the call. A large merged one then runs in
+# its parts, so that only one of them is in floats at a time.
+_FEW_ROWS = 128
+_LARGE_WEIGHT = 2**26
 
 
 class Projection:
@@ -71,10 +78,14 @@ class _Product:
         self._fingerprint = fingerprint(self.tensors)
         first = self._storages[0]
         self._storage = first and storage_for(first.scheme, sum(self._sizes), first.shape[1])
+        is_large = sum(self._sizes) * layers[0].in_features > _LARGE_WEIGHT
+        runs_in_parts = is_large and isinstance(first, FourBitStorage)
+        self._most_values = _FEW_ROWS * layers[0].in_features if runs_in_parts else math.inf
 
     def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
         whole = self._whole and self._whole()
-        if whole and fingerprint(self.tensors) == self._fingerprint:
+        is_short = input[0].numel() <= self._most_values
+        if whole and is_short and fingerprint(self.tensors) == self._fingerprint:
             return _multiply(input, self._storage, whole, dtype).split_with_sizes(self._sizes, -1)
         layers = zip(self._storages, self.tensors, strict=True)
         return [_multiply(input, storage, tensors, dtype) for storage, tensors in layers]

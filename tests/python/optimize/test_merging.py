@@ -30,9 +30,9 @@ def make_layers(schemes, sizes=_SIZES, device="cpu"):
     return layers.requires_grad_(False)
 
 
-def products(projection, layers):
+def products(projection, layers, tokens=5):
     """How many it runs, once its outputs are known to be the layers'."""
-    input = torch.randn(2, 5, _WIDTH, device=layers[0].weight.device)
+    input = torch.randn(2, tokens, _WIDTH, device=layers[0].weight.device)
     outputs = projection.of_floats(input)
     for layer, output in zip(layers, outputs, strict=True):
         assert relative_error(output, layer(input)) < 1e-4
@@ -54,6 +54,15 @@ def test_one_product_and_the_same_state(scheme, device):
     assert projection.quantize == (SCHEMES[scheme].dtype if scheme in ("int8", "fp8") else None)
     assert saved(layers) == before
     assert all(old is new for old, new in zip(parameters, layers.parameters(), strict=True))
+
+
+@pytest.mark.parametrize(("scheme", "count"), [("int4", 3), ("int8", 1)])
+def test_a_large_4_bit_weight_is_never_dequantized_whole(scheme, count, device, monkeypatch):
+    monkeypatch.setattr("narrowbit._optimize.projection._LARGE_WEIGHT", _WIDTH * max(_SIZES))
+    layers = make_layers([scheme] * 3, device=device)
+    projection = Projection(*layers)
+    assert products(projection, layers, tokens=64) == 1
+    assert products(projection, layers, tokens=65) == count
 
 
 @pytest.mark.parametrize(
