@@ -43,7 +43,7 @@ std::vector<MatmulPlan> matmul_plans(const Matmul& problem) {
       }
     }
   }
-  for (const int tokens : {128, 192, 256}) {
+  for (const int tokens : {128, 192, 224, 256}) {
     if (problem.m <= 64 || (tokens > 128 && problem.scales_vary_along_k())) continue;
     MatmulPlan plan{MatmulKernel::Sm90Persistent, 128, tokens, 8, 1, promotion, 8};
     while (!add(plan)) --plan.stages;

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       } else {
         writer.template write<BFloat16>(sums, header.terms, origin);
       }
-      if (threadIdx.x % kWarpSize == 0) header.terms_drained.arrive();
+      header.terms_drained.arrive();
     });
     writer.finish();
     ptx::meet_cluster();  // the peer may still signal this block's barriers
@@ -105,6 +105,7 @@ void launch_planned(const Matmul& problem, const MatmulPlan& plan, const Target&
                     Queue queue) {
   const bool launched = launch_if_planned<Operands, Writer, 128>(problem, plan, target, queue) ||
                         launch_if_planned<Operands, Writer, 192>(problem, plan, target, queue) ||
+                        launch_if_planned<Operands, Writer, 224>(problem, plan, target, queue) ||
                         launch_if_planned<Operands, Writer, 256>(problem, plan, target, queue);
   if (!launched) throw std::logic_error("no kernel for " + to_string(problem, plan));
 }
@@ -112,7 +113,7 @@ void launch_planned(const Matmul& problem, const MatmulPlan& plan, const Target&
 }  // namespace
 
 void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
-  const CUtensorMap map = swizzled_tile_map(problem.out, problem.m, problem.n, kPassTokens);
+  const CUtensorMap map = swizzled_tile_map(problem.out, problem.m, problem.n, kStoreTokens);
   dispatch_product(problem, [&]<class Operands>(Operands) {
     launch_planned<Operands, TileWriter>(problem, plan, map, queue);
   });

@@ -88,7 +88,7 @@ class Pipeline {
     }
     if constexpr (Paired) {
       header_.terms_filled.init(kWarpSize);
-      header_.terms_drained.init(kConsumerWarps);
+      header_.terms_drained.init(kConsumerWarps * kWarpSize);
     }
     ptx::Barrier::publish();
   }

@@ -12,8 +12,14 @@ namespace narrowbit::cuda {
 inline constexpr int kPersistentChannels = 128;
 // Output leaves 64 tokens at a time, through two buffers for each warpgroup.
 inline constexpr int kPassTokens = 64;
+inline constexpr int kStoreTokens = 32;  // a tile's last pass may be this short
 inline constexpr int kPassBytes = kPassTokens * kWarpgroupChannels * 2;
 static_assert(4 * kPassBytes == kSm90StagingBytes);
+
+template <int Tokens>
+__device__ constexpr int pass_tokens(int pass) {
+  return smaller(Tokens - pass * kPassTokens, int{kPassTokens});
+}
 
 template <int Tokens>
 class Stager {
@@ -34,11 +40,11 @@ class Stager {
     const int lane_offset = (lane / 16 * 8 + lane % 8) * 128 + (piece ^ (lane % 8)) * 16;
 
 #pragma unroll
-    for (int pass = 0; pass < Tokens / kPassTokens; ++pass) {
+    for (int pass = 0; pass * kPassTokens < Tokens; ++pass) {
       char* buffer = buffers_ + turn_ * kPassBytes;
       turn_ ^= 1;
 #pragma unroll
-      for (int row = 0; row < kPassTokens; row += 16) {
+      for (int row = 0; row < pass_tokens<Tokens>(pass); row += 16) {
         std::uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -80,8 +86,12 @@ class TileWriter {
       finish();  // frees the other buffer for the next pass
       ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
       if (leads()) {
-        ptx::store_tile(buffer, map_, origin.token + pass * kPassTokens,
-                        origin.channel + warpgroup_ * kWarpgroupChannels);
+#pragma unroll
+        for (int row = 0; row < pass_tokens<Tokens>(pass); row += kStoreTokens) {
+          ptx::store_tile(buffer + row * kSwizzleBytes, map_,
+                          origin.token + pass * kPassTokens + row,
+                          origin.channel + warpgroup_ * kWarpgroupChannels);
+        }
       }
       __syncwarp();
     });
@@ -145,7 +155,7 @@ class AddingWriter {
     Chunk<Half> residuals[2][kRows];
     const auto fetch = [&](int pass) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < pass_tokens<Tokens>(pass) / kRowStep; ++i) {
         const void* row = target_.residual.row({0, smaller(token_of(pass, i), problem_.m - 1)});
         residuals[pass % 2][i] = Chunk<Half>::load_once(chunks_of<Half>(row) + loaded_chunk);
       }
@@ -157,11 +167,11 @@ class AddingWriter {
     }
 
     stager_.template stage<Half>(sums, terms, [&](int pass, const char* buffer) {
-      if (pass + 1 < Tokens / kPassTokens) fetch(pass + 1);
+      if ((pass + 1) * kPassTokens < Tokens) fetch(pass + 1);
       // This also shows that the other buffer has been read.
       ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < pass_tokens<Tokens>(pass) / kRowStep; ++i) {
         const char* row = buffer + (i * kRowStep + first_row) * kSwizzleBytes;
         const Chunk<Half> staged = chunks_of<Half>(row)[piece ^ (first_row % 8)];
         ChunkValues products;

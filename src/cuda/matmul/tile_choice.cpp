@@ -97,7 +97,8 @@ MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
     consider(MatmulKernel::Sm90Split, 128, 128, splits);
   }
   if (problem.m > 64 && persistent_supports(problem)) {
-    for (int tokens = 128; tokens <= (problem.scales_vary_along_k() ? 128 : 256); tokens += 64) {
+    for (const int tokens : {128, 192, 224, 256}) {
+      if (problem.scales_vary_along_k() && tokens > 128) break;
       consider(MatmulKernel::Sm90Persistent, 128, tokens, 1);
     }
   }

@@ -77,11 +77,12 @@ __device__ void pin(Integer (&values)[Count]) {
   NARROWBIT_NAMES_64                                                                 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NARROWBIT_NAMES_128                                                                  \
-  NARROWBIT_NAMES_96                                                                         \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
-  "%111"                                                                                     \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "   \
+#define NARROWBIT_NAMES_112 \
+  NARROWBIT_NAMES_96        \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NARROWBIT_NAMES_128                                                                \
+  NARROWBIT_NAMES_112                                                                      \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
   "%126, %127"
 
 #define NARROWBIT_4_SUMS_AT(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
@@ -97,6 +98,8 @@ __device__ void pin(Integer (&values)[Count]) {
 #define NARROWBIT_SUMS_64(c) NARROWBIT_SUMS_32(c), NARROWBIT_32_SUMS_AT(c, 32)
 #define NARROWBIT_SUMS_68(c) NARROWBIT_SUMS_64(c), NARROWBIT_4_SUMS_AT(c, 64)
 #define NARROWBIT_SUMS_96(c) NARROWBIT_SUMS_64(c), NARROWBIT_32_SUMS_AT(c, 64)
+#define NARROWBIT_SUMS_112(c) \
+  NARROWBIT_SUMS_96(c), NARROWBIT_SUMS_AT(c, 96), NARROWBIT_SUMS_AT(c, 104)
 #define NARROWBIT_SUMS_128(c) NARROWBIT_SUMS_96(c), NARROWBIT_32_SUMS_AT(c, 96)
 
 // 8-bit operands, both from shared memory.
@@ -139,6 +142,7 @@ NARROWBIT_DEFINE_WGMMAS(72, 36, "%36", "%37", "%38", "%39", "%40", "%41")
 NARROWBIT_DEFINE_WGMMAS(128, 64, "%64", "%65", "%66", "%67", "%68", "%69")
 NARROWBIT_DEFINE_WGMMAS(136, 68, "%68", "%69", "%70", "%71", "%72", "%73")
 NARROWBIT_DEFINE_WGMMAS(192, 96, "%96", "%97", "%98", "%99", "%100", "%101")
+NARROWBIT_DEFINE_WGMMAS(224, 112, "%112", "%113", "%114", "%115", "%116", "%117")
 NARROWBIT_DEFINE_WGMMAS(256, 128, "%128", "%129", "%130", "%131", "%132", "%133")
 
 }  // namespace narrowbit::cuda::ptx

@@ -20,6 +20,7 @@ SHAPES += [(33, 257, 656), (64, 96, 2048), (100, 136, 1168), (130, 131, 259), (3
 # Enough tiles for each width of the persistent kernel, and for several waves of them.
 GPU_SHAPES = [(520, 2056, 144), (1000, 4096, 2320), (1100, 2696, 1280), (4000, 4224, 384)]
 GPU_SHAPES += [(257, 16896, 272), (1030, 2050, 256), (3, 28672, 512), (128, 4096, 14336)]
+GPU_SHAPES += [(1300, 2696, 400)]
 
 
 def shapes(device):
