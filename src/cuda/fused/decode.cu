@@ -220,7 +220,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   BlockRow<Format, Chunks> row(problem.out.columns);
 #pragma unroll
   for (int i = 0; i < Chunks; ++i) {
-    const Partials partials(problem, blockIdx.x, row.chunk(i) / head_chunks);
+    const Partials partials(problem, row.index(), row.chunk(i) / head_chunks);
     const Chunk<Float32>* parts = chunks_of<Float32>(partials.sums) + row.chunk(i) % head_chunks;
     Softmax whole{-kMaxFloat, 0};
     ChunkValues sums = {};
@@ -239,7 +239,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     }
     const float factor = !seen.is_valid ? quiet_nan() : whole.total == 0 ? 0 : 1 / whole.total;
 #pragma unroll
-    for (int j = 0; j < kChunkColumns; ++j) row.values[i][j] = sums[j] * factor;
+    for (float& sum : sums) sum *= factor;
+    row.chunks[i] = Chunk<Format>::encode(sums);
   }
   row.finish(problem.out);
 }

@@ -4,47 +4,78 @@
 namespace narrowbit::cuda {
 namespace {
 
-// value = step(value, operand), unless the operand is absent.
-template <class Row, class Step>
-__device__ void apply(Row& row, const RowOperand& operand, TokenPlace place, Step step) {
-  if (operand.data == nullptr) return;
-  const void* source = operand.row(place);
+// A thread's part of a row, in fp32.
+template <class Format, int Chunks>
+class Unpacked {
+ public:
+  __device__ Unpacked(BlockRow<Format, Chunks>& row, const Chunk<Format> (&chunks)[Chunks])
+      : row_(row) {
 #pragma unroll
-  for (int i = 0; i < Row::kChunks; ++i) {
-    ChunkValues terms;
-    load_chunk(source, operand.dtype, row.chunk(i), terms);
-#pragma unroll
-    for (int j = 0; j < kChunkColumns; ++j) row.values[i][j] = step(row.values[i][j], terms[j]);
+    for (int i = 0; i < Chunks; ++i) chunks[i].decode(values_[i]);
   }
-}
 
-template <class Row, class Term>
-__device__ float mean_of(Row& row, int columns, Term term) {
-  float sum = 0;
+  // value = step(value, term)
+  template <class Source, class Step>
+  __device__ void combine(Source chunk_at, Step step) {
 #pragma unroll
-  for (int i = 0; i < Row::kChunks; ++i) {
-    float own = 0;
+    for (int i = 0; i < Chunks; ++i) {
+      ChunkValues terms;
+      chunk_at(i).decode(terms);
 #pragma unroll
-    for (int j = 0; j < kChunkColumns; ++j) own = term(row.values[i][j], own);
-    if (row.owns(i)) sum += own;
+      for (int j = 0; j < kChunkColumns; ++j) values_[i][j] = step(values_[i][j], terms[j]);
+    }
   }
-  return row.team.sum(sum) / static_cast<float>(columns);
-}
 
-template <class Row, class Step>
-__device__ void transform(Row& row, Step step) {
-#pragma unroll
-  for (int i = 0; i < Row::kChunks; ++i) {
-#pragma unroll
-    for (int j = 0; j < kChunkColumns; ++j) row.values[i][j] = step(row.values[i][j]);
+  // The same, unless the operand is absent.
+  template <class Step>
+  __device__ void apply(const RowOperand& operand, TokenPlace place, Step step) {
+    if (operand.data == nullptr) return;
+    const void* source = operand.row(place);
+    const auto read_as = [&]<class Stored>(Stored) {
+      combine([&](int i) { return chunks_of<Stored>(source)[row_.chunk(i)]; }, step);
+    };
+    if (operand.dtype == DType::BFloat16) return read_as(BFloat16{});
+    operand.dtype == DType::Float16 ? read_as(Float16{}) : read_as(Float32{});
   }
-}
+
+  template <class Step>
+  __device__ void transform(Step step) {
+#pragma unroll
+    for (auto& chunk : values_) {
+#pragma unroll
+      for (float& value : chunk) value = step(value);
+    }
+  }
+
+  template <class Term>
+  __device__ float row_sum(Term term) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Chunks; ++i) {
+      float own = 0;
+#pragma unroll
+      for (const float value : values_[i]) own = term(value, own);
+      if (row_.owns(i)) sum += own;
+    }
+    return row_.team.sum(sum);
+  }
+
+  __device__ void round_into_row() {
+#pragma unroll
+    for (int i = 0; i < Chunks; ++i) row_.chunks[i] = Chunk<Format>::encode(values_[i]);
+  }
+
+ private:
+  BlockRow<Format, Chunks>& row_;
+  ChunkValues values_[Chunks];
+};
 
 template <class Format, int Chunks>
 __global__ void __launch_bounds__(kMaxRowThreads)
     normalize(const __grid_constant__ Normalization problem) {
   const int columns = problem.out.columns;
-  const TokenPlace place = place_of_block(problem.tokens);
+  BlockRow<Format, Chunks> row(columns);
+  const TokenPlace place = place_of(row.index(), problem.tokens);
   // In decoding, the weight comes from DRAM and would be awaited after the reduction.
   if (blockIdx.x == 0 && problem.weight.data != nullptr && threadIdx.x * 16 < columns) {
     const int bytes = problem.weight.dtype == DType::Float32 ? 64 : 32;
@@ -52,90 +83,89 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   }
   start_pass(problem);
 
-  BlockRow<Format, Chunks> row(columns);
   const auto times = [](float value, float factor) { return value * factor; };
   const auto plus = [](float value, float term) { return value + term; };
-  Chunk<Format> inputs[Chunks];
 #pragma unroll
   for (int i = 0; i < Chunks; ++i)
-    inputs[i] = chunks_of<Format>(problem.input.row(place))[row.chunk(i)];
+    row.chunks[i] = chunks_of<Format>(problem.input.row(place))[row.chunk(i)];
   if (problem.sum != nullptr) {
     const Chunk<Format>* branch = chunks_of<Format>(problem.branch.row(place));
     Chunk<Format> branches[Chunks];
 #pragma unroll
     for (int i = 0; i < Chunks; ++i) branches[i] = Chunk<Format>::load_once(branch + row.chunk(i));
+    Unpacked sum(row, branches);
+    sum.apply(problem.gate, place, times);
+    sum.combine([&](int i) { return row.chunks[i]; }, plus);
+    sum.round_into_row();
 #pragma unroll
-    for (int i = 0; i < Chunks; ++i) branches[i].decode(row.values[i]);
-    apply(row, problem.gate, place, times);
-#pragma unroll
-    for (int i = 0; i < Chunks; ++i) {
-      ChunkValues sums;
-      inputs[i].decode(sums);
-#pragma unroll
-      for (int j = 0; j < kChunkColumns; ++j) sums[j] += row.values[i][j];
-      inputs[i] = Chunk<Format>::encode(sums);
-      row.write(problem.sum, i, inputs[i]);
-    }
+    for (int i = 0; i < Chunks; ++i) row.write(problem.sum, i, row.chunks[i]);
   }
   if (problem.out.data == nullptr) return;
 
-#pragma unroll
-  for (int i = 0; i < Chunks; ++i) inputs[i].decode(row.values[i]);
+  Unpacked x(row, row.chunks);
   if (problem.kind == Norm::Layer) {
-    const float mean = mean_of(row, columns, plus);
-    transform(row, [&](float value) { return value - mean; });
+    const float mean = x.row_sum(plus) / static_cast<float>(columns);
+    x.transform([&](float value) { return value - mean; });
   }
-  const float variance =
-      mean_of(row, columns, [](float value, float sum) { return fmaf(value, value, sum); });
-  const float factor = rsqrtf(variance + problem.epsilon);
-  transform(row, [&](float value) { return value * factor; });
-  apply(row, problem.weight, place, times);
-  apply(row, problem.bias, place, plus);
-  apply(row, problem.scale, place, [](float value, float scale) { return value * (1 + scale); });
-  apply(row, problem.shift, place, plus);
+  const float squares = x.row_sum([](float value, float sum) { return fmaf(value, value, sum); });
+  const float factor = rsqrtf(squares / static_cast<float>(columns) + problem.epsilon);
+  x.transform([&](float value) { return value * factor; });
+  x.apply(problem.weight, place, times);
+  x.apply(problem.bias, place, plus);
+  x.apply(problem.scale, place, [](float value, float scale) { return fmaf(value, scale, value); });
+  x.apply(problem.shift, place, plus);
+  x.round_into_row();
   row.finish(problem.out);
 }
 
-template <class Format, int Chunks>
+template <class Format, int Chunks, bool IsGated>
 __global__ void __launch_bounds__(kMaxRowThreads)
     activate(const __grid_constant__ Activating problem) {
   constexpr float kMinusLog2E = -1.442695041F;
-  start_pass(problem);
   BlockRow<Format, Chunks> row(problem.out.columns);
-  const TokenPlace place = place_of_block(problem.tokens);
+  const TokenPlace place = place_of(row.index(), problem.tokens);
   const int skipped = problem.prefix_columns / kChunkColumns;
-  const bool is_gated = problem.times.data != nullptr;
-  Chunk<Format> inputs[Chunks];
+  const Chunk<Format>* prefix = chunks_of<Format>(problem.prefix.row(place));
+  const Chunk<Format>* input = chunks_of<Format>(problem.input.row(place)) - skipped;
+  const Chunk<Format>* times = chunks_of<Format>(problem.times.row(place));
+  start_pass(problem);
+
   Chunk<Format> factors[Chunks];
 #pragma unroll
   for (int i = 0; i < Chunks; ++i) {
-    const int own = row.chunk(i) - skipped;
-    inputs[i] = Chunk<Format>::load_once(
-        own < 0 ? chunks_of<Format>(problem.prefix.row(place)) + row.chunk(i)
-                : chunks_of<Format>(problem.input.row(place)) + own);
-    factors[i] = {};
-    if (is_gated) {
-      factors[i] =
-          Chunk<Format>::load_once(chunks_of<Format>(problem.times.row(place)) + larger(own, 0));
-    }
+    const int chunk = row.chunk(i);
+    row.chunks[i] = Chunk<Format>::load_once((chunk < skipped ? prefix : input) + chunk);
+    if constexpr (IsGated)
+      factors[i] = Chunk<Format>::load_once(times + larger(chunk - skipped, 0));
   }
   const float linear = problem.linear * kMinusLog2E;
   const float cubic = problem.cubic * kMinusLog2E;
 #pragma unroll
   for (int i = 0; i < Chunks; ++i) {
-    inputs[i].decode(row.values[i]);
     if (row.chunk(i) < skipped) continue;
+    ChunkValues values;
+    row.chunks[i].decode(values);
 #pragma unroll
-    for (float& x : row.values[i]) {
-      x = __fdividef(x, 1 + ptx::fast_exp2(x * fmaf(cubic * x, x, linear)));
+    for (float& x : values) {
+      x *= ptx::fast_reciprocal(1 + ptx::fast_exp2(x * fmaf(cubic * x, x, linear)));
     }
-    if (!is_gated) continue;
-    ChunkValues times;
-    factors[i].decode(times);
+    if constexpr (IsGated) {
+      ChunkValues gates;
+      factors[i].decode(gates);
 #pragma unroll
-    for (int j = 0; j < kChunkColumns; ++j) row.values[i][j] *= times[j];
+      for (int j = 0; j < kChunkColumns; ++j) values[j] *= gates[j];
+    }
+    row.chunks[i] = Chunk<Format>::encode(values);
   }
   row.finish(problem.out);
+}
+
+template <bool IsGated>
+void launch_activate(const Activating& problem, Queue queue) {
+  dispatch_rows<!IsGated>(problem.out, queue,
+                          [&]<class Format, class Chunks>(Format, Chunks, LaunchShape shape) {
+                            launch<activate<Format, Chunks::value, IsGated>>(shape, queue, problem);
+                          });
 }
 
 }  // namespace
@@ -148,10 +178,8 @@ void run(const Normalization& problem, Queue queue) {
 }
 
 void run(const Activating& problem, Queue queue) {
-  dispatch_rows(problem.out, queue,
-                [&]<class Format, class Chunks>(Format, Chunks, LaunchShape shape) {
-                  launch<activate<Format, Chunks::value>>(shape, queue, problem);
-                });
+  problem.times.data != nullptr ? launch_activate<true>(problem, queue)
+                                : launch_activate<false>(problem, queue);
 }
 
 }  // namespace narrowbit::cuda

@@ -22,6 +22,13 @@ __device__ inline float fast_exp2(float x) {
   return result;
 }
 
+// Within 1 ulp, and flushed likewise.
+__device__ inline float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The first value goes to the lowest bits, here and below.
 __device__ inline std::uint32_t pack_codes(Int8, const float* values) {
   std::uint32_t high, word;
@@ -109,6 +116,17 @@ __device__ std::uint32_t multiply_pair(std::uint32_t a, std::uint32_t b) {
 template <class Half>
 __device__ std::uint32_t add_pair(std::uint32_t a, std::uint32_t b) {
   return fma_pair<Half>(a, std::is_same_v<Half, Float16> ? 0x3C003C00 : 0x3F803F80, b);
+}
+
+// In each half, the larger of `most` and the magnitude of `pair`. NaN is kept.
+template <class Half>
+__device__ std::uint32_t max_magnitude_pair(std::uint32_t most, std::uint32_t pair) {
+  if constexpr (std::is_same_v<Half, Float16>) {
+    asm("{ .reg .b32 m; abs.f16x2 m, %1; max.NaN.f16x2 %0, %0, m; }" : "+r"(most) : "r"(pair));
+  } else {
+    asm("{ .reg .b32 m; abs.bf16x2 m, %1; max.NaN.bf16x2 %0, %0, m; }" : "+r"(most) : "r"(pair));
+  }
+  return most;
 }
 
 // Written so that it becomes a modifier of the instruction that uses it.

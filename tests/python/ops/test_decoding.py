@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from attention_reference import rotated
 from narrowbit import ops
 from op_reference import FLOATS, FP8, assert_rounded_once, assert_same_bits
 
@@ -18,14 +19,6 @@ def projected(heads, key_heads, size, dtype, device, tokens=5):
     return merged.transpose(1, 2).split([heads, key_heads, key_heads], 1)
 
 
-def rotated(x, cos, sin, pairing):
-    if pairing == "halves":
-        partner = torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1)
-    else:
-        partner = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    return x * cos[:, None] + partner * sin[:, None]
-
-
 def position(value, device):
     return torch.tensor([value], device=device)
 
@@ -34,8 +27,31 @@ def position(value, device):
 @each_head_shape
 @pytest.mark.parametrize("pairing", ["halves", "neighbours"])
 def test_rotation_in_place_after_a_norm(backend, dtype, heads, key_heads, size, pairing):
-    query, key, value = projected(heads, key_heads, size, dtype, backend)
-    cos, sin = torch.randn(2, 1, 5, size, device=backend)
+    check_rotation_in_place(backend, dtype, heads, key_heads, size, pairing, tokens=5)
+
+
+@each_head_shape
+@pytest.mark.parametrize("pairing", ["halves", "neighbours"])
+def test_many_tokens_share_their_angles_among_heads(cuda, heads, key_heads, size, pairing):
+    check_rotation_in_place(cuda, torch.bfloat16, heads, key_heads, size, pairing, tokens=301)
+    parts = projected(heads, key_heads, size, torch.float16, cuda, tokens=301)
+    cos, sin = torch.randn(2, 2, 301, size, device=cuda).half()
+    query = torch.empty_like(parts[0])
+    guarded = torch.full((2, 2, key_heads + 1, 310, size), 7.0, device=cuda).half()
+    cache = guarded[:, :, :-1, :300]
+    out, start = (query, *cache), position(2, cuda)
+    ops.rotate_heads(*parts, cos, sin, out=out, pairing=pairing, start=start)
+    exact = [rotated(x.double(), cos, sin, pairing) for x in parts[:2]]
+    assert_rounded_once(query, exact[0])
+    assert_rounded_once(cache[0, :, :, 2:], exact[1][:, :, :298])
+    assert_same_bits(cache[1, :, :, 2:], parts[2][:, :, :298])
+    cache[..., 2:, :] = 7
+    assert (guarded == 7).all()
+
+
+def check_rotation_in_place(backend, dtype, heads, key_heads, size, pairing, tokens):
+    query, key, value = projected(heads, key_heads, size, dtype, backend, tokens)
+    cos, sin = torch.randn(2, 1, tokens, size, device=backend)
     norms = tuple(torch.randn(2, size, device=backend).bfloat16())
     exact = [
         rotated(functional.rms_norm(x.double(), [size], weight.double(), 1e-3), cos, sin, pairing)

@@ -69,7 +69,8 @@ def test_gated_silu(backend, dtype, shape):
 @pytest.mark.parametrize("widths", [(8, 8), (200, 584), (3072, 12288)], ids=str)
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_gelu_after_a_prefix(backend, dtype, widths, is_gated):
-    prefix, input = (tokens((2, 3, width), dtype, backend) for width in widths)
+    count = 70 if backend == "cuda" else 3  # more rows than multiprocessors get fewer threads
+    prefix, input = (tokens((2, count, width), dtype, backend) for width in widths)
     times = torch.randn_like(input) if is_gated else None
     out = assert_quantizes(
         lambda to: ops.activate(input, "gelu_tanh", times=times, prefix=prefix, quantize=to)
@@ -100,8 +101,9 @@ def test_zeros_stay_and_nan_spoils_only_its_token(backend):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("gate_shape", [None, (1, 1), (2, 1)], ids=str)
 def test_a_residual_in_the_product(backend, codes, dtype, gate_shape):
-    # On Hopper these reach the persistent kernel's three tiles, each with ragged edges.
+    # On Hopper these reach the persistent kernel's four tiles, each with ragged edges.
     large = [(2300, 3080, 512), (1100, 4104, 256), (770, 6152, 256), (2304, 3072, 3072)]
+    large += [(550, 2696, 1280), (500, 4104, 2320), (260, 2056, 144)]
     for count, width, depth in [(3, 40, 64), *(large if backend == "cuda" else ())]:
         a = ops.quantize_per_token(torch.randn(2, count, depth, device=backend), codes)
         weight = ops.quantize_weight(torch.randn(width, depth, device=backend), codes)
