@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Runs the tests and benchmarks on a GPU host that has no network, from a wheel built elsewhere.
+# Runs the tests, compute-sanitizer and the benchmarks on a GPU host that has no network, from a
+# wheel built elsewhere.
 #
-#   scripts/gpu-check.sh WHEEL [RESULTS_FOLDER] [all|tests|bench]
+#   scripts/gpu-check.sh WHEEL [RESULTS_FOLDER] [all|tests|sanitizers|bench]
 #
 # The host needs narrowbit's dependencies, pytest and pytest-timeout; pytest-xdist makes it faster.
 # NARROWBIT_EMBEDDING_MODEL, a folder holding all-MiniLM-L6-v2, adds the test on a trained model.
 set -euo pipefail
 
 part=${3:-all}
-if [[ ! -f ${1:-} || ! $part =~ ^(all|tests|bench)$ ]]; then
-  echo "usage: $0 WHEEL [RESULTS_FOLDER] [all|tests|bench]" >&2
+if [[ ! -f ${1:-} || ! $part =~ ^(all|tests|sanitizers|bench)$ ]]; then
+  echo "usage: $0 WHEEL [RESULTS_FOLDER] [all|tests|sanitizers|bench]" >&2
   exit 2
 fi
 python=${PYTHON:-python3}
@@ -28,7 +29,7 @@ from narrowbit._library import native
 info = native.cuda_info()
 raise SystemExit(None if info["devices"] else "no usable GPU: " + info["problem"])'
 
-if [[ $part != bench ]]; then
+if [[ $part =~ all|tests ]]; then
   options=(-q --timeout 300 -p no:cacheprovider)
   if "$python" -c 'import xdist' 2>/dev/null; then
     options+=(-n "$((($(nproc) + 1) / 2))" --dist worksteal)
@@ -41,7 +42,19 @@ if [[ $part != bench ]]; then
   OMP_NUM_THREADS=2 "$python" -m pytest "${options[@]}" 2>&1 | tee "$results/tests.log"
 fi
 
-if [[ $part != tests ]]; then
+if [[ $part =~ all|sanitizers ]]; then
+  for tool in memcheck racecheck initcheck; do
+    options=(--tool "$tool" --error-exitcode 1)
+    # initcheck has to see what PyTorch's kernels write.
+    if [[ $tool != initcheck ]]; then options+=(--kernel-name kns=narrowbit); fi
+    # PyTorch's cache would hide where one tensor ends and the next begins.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
+      "$python" -m pytest -q -p no:cacheprovider tests/python/ops/test_properties.py \
+      -k 'test_random_calls and cuda and ops.' 2>&1 | tee "$results/$tool.log"
+  done
+fi
+
+if [[ $part =~ all|bench ]]; then
   bench() { "$python" -m narrowbit bench "$@"; }
   {
     bench linear --scheme int8 fp8 fp8-block int8-weight
