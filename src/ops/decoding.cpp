@@ -181,6 +181,11 @@ void decode_attention(const Context& context, const TensorView& query_view, cons
     if (mask->dtype != DType::UInt8) mask.fail("dtype " + to_string(mask->dtype), "bool");
     problem.mask = ops::as_matrix(mask.shape({queries.batch, cache.tokens})).matrix;
   }
+  ops::check_outputs(call, out, [&](const Argument& output) {
+    output.apart_from(key_values).apart_from("cache_scales", keys.scales);
+    output.apart_from("values", values.values).apart_from("cache_scales", values.scales);
+    output.apart_from("length", length).apart_from("mask", options.mask);
+  });
   if (queries.batch == 0) return;
   if (const std::size_t bytes = decode_attention_workspace_bytes(query_view); bytes > 0) {
     ops::check_workspace(call, context, bytes);

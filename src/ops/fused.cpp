@@ -19,8 +19,13 @@ Normalization with_branch(Call& call, const Argument& input, const std::optional
   Normalization problem = ops::as_addition(call, input, values, branch->gate);
   const Argument sum = call("sum", branch->sum).dtype(input->dtype).shaped_like(input);
   ops::check_rows(sum.contiguous().apart_from(input).apart_from(values));
-  problem.sum = sum->data;
+  problem.sum = sum.apart_from("gate", branch->gate)->data;
   return problem;
+}
+
+void keep_apart_from_terms(const Argument& output, const NormOptions& options) {
+  output.apart_from("weight", options.weight).apart_from("bias", options.bias);
+  output.apart_from("scale", options.scale).apart_from("shift", options.shift);
 }
 
 }  // namespace
@@ -46,6 +51,14 @@ void normalize(const Context& context, const TensorView& input_view, const NormO
   problem.scale = ops::optional_row_operand(call, "scale", options.scale, shape);
   problem.shift = ops::optional_row_operand(call, "shift", options.shift, shape);
   problem.out = ops::as_token_output(call, out, input, shape);
+  const std::optional<Branch>& branch = options.branch;
+  if (branch) keep_apart_from_terms(call("sum", branch->sum), options);
+  ops::check_outputs(call, out, [&](const Argument& output) {
+    keep_apart_from_terms(output, options);
+    if (!branch) return;
+    output.apart_from("branch", branch->values).apart_from("gate", branch->gate);
+    output.apart_from("sum", branch->sum);
+  });
   if (problem.out.rows > 0) ops::run(problem, call.device(), context);
 }
 
@@ -76,6 +89,9 @@ void activate(const Context& context, const TensorView& input_view,
     problem.cubic = 0.044715F * problem.linear;
   }
   problem.out = ops::as_token_output(call, out, input, shape);
+  ops::check_outputs(call, out, [&](const Argument& output) {
+    output.apart_from("times", options.times).apart_from("prefix", options.prefix);
+  });
   if (problem.out.rows > 0) ops::run(problem, call.device(), context);
 }
 

@@ -21,9 +21,9 @@ Matmul describe(Call& call, const Argument& a, const QuantizedMatrix& weight_mat
   const ops::SizedMatrix weight_sized = ops::as_matrix(weight);
   const Argument out = call("out", out_view);
   Matmul problem = ops::as_matmul(call, a, weight_sized, bias_view, out);
-  out.apart_from(weight);
-  problem.weight_scales =
-      ops::as_scale_grid(call("weight_scales", weight_matrix.scales), weight_sized);
+  const Argument weight_scales = call("weight_scales", weight_matrix.scales);
+  problem.weight_scales = ops::as_scale_grid(weight_scales, weight_sized);
+  out.apart_from(weight).apart_from(weight_scales);
   return problem;
 }
 
@@ -69,6 +69,7 @@ LinearPlan plan_linear(Call& call, const TensorView& input_view, const LinearLay
     call.fail("`input_scale` is needed for static activations, and for no others");
   }
   if (layer.input_scale) call("input_scale", *layer.input_scale).dtype(DType::Float32).elements(1);
+  call("out", out).apart_from("input_scale", layer.input_scale);
   const ops::SizedMatrix sized{problem.m, problem.k, problem.a};
   const Staging staging(sized, layer);
   if (staging.activations != ActivationScheme::Float) {
@@ -100,8 +101,9 @@ Matmul describe_scaled(Call& call, const QuantizedMatrix& a_matrix, const Quanti
   const Argument a = call("a", a_matrix.codes);
   Matmul problem = describe(call, a, weight, bias, out);
   a.dtype(problem.weight.dtype);
-  problem.a_scales =
-      ops::as_scale_grid(call("a_scales", a_matrix.scales), {problem.m, problem.k, problem.a});
+  const Argument a_scales = call("a_scales", a_matrix.scales);
+  problem.a_scales = ops::as_scale_grid(a_scales, {problem.m, problem.k, problem.a});
+  const Argument output = call("out", out).apart_from(a_scales);
   if (a_matrix.zero_points) {
     problem.zero_points =
         ops::as_zero_points(call("zero_points", *a_matrix.zero_points), a, problem.m);
@@ -109,6 +111,7 @@ Matmul describe_scaled(Call& call, const QuantizedMatrix& a_matrix, const Quanti
     const Argument sums = call("weight_row_sums", *weight.row_sums).dtype(DType::Int32);
     problem.weight_row_sums = {static_cast<const std::int32_t*>(sums->data),
                                ops::vector_stride(sums, problem.n)};
+    output.apart_from("zero_points", a_matrix.zero_points).apart_from(sums);
   }
   ops::check_int8_limits(call, problem);
   return problem;
@@ -131,7 +134,7 @@ void scaled_matmul(const Context& context, const QuantizedMatrix& a, const Quant
   const Argument out = call("out", out_view).contiguous();
   const Argument input = call("residual", residual.input).dtype(out->dtype).shaped_like(out);
   Normalization addition = ops::as_addition(call, input, out.apart_from(input), residual.gate);
-  addition.sum = out->data;
+  addition.sum = out.apart_from("gate", residual.gate)->data;
   if (product.m > 0) ops::run(AddedProduct{product, addition}, call.device(), context);
 }
 

@@ -35,4 +35,11 @@ Normalization as_addition(Call& call, const Argument& input, const Argument& bra
 TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& input,
                             const TokenShape& shape);
 
+// Calls `check` with each tensor of the result.
+template <class Check>
+void check_outputs(Call& call, const TokenResult& out, Check check) {
+  check(call("out", out.values));
+  if (out.scales) check(call("scales", *out.scales));
+}
+
 }  // namespace narrowbit::ops

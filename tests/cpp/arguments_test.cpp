@@ -74,6 +74,63 @@ TEST_F(BadArgument, OverlappingOutputs) {
   expect_refused({"codes", "input"}, [&] { quantize_rows({}, input_, codes, scales_); });
 }
 
+TensorView lying_on(const Tensor& output, const Shape& shape, DType dtype = DType::Float32) {
+  TensorView view = Tensor::output(dtype, shape);
+  view.data = output.view().data;
+  return view;
+}
+
+TEST_F(BadArgument, ProductOnItsScales) {
+  const Tensor a = ones(DType::Int8, {4, 200});
+  const TensorView scale = lying_on(out_, {1});
+  const auto expect_overlap = [&](const std::string& name, const std::function<void()>& call) {
+    expect_refused({"`out` has memory in common with `" + name + "`"}, call);
+  };
+  expect_overlap("a_scales", [&] { scaled_matmul({}, {a, scale}, {weight_, one_}, {}, out_); });
+  expect_overlap("weight_scales", [&] {
+    scaled_matmul({}, {a, one_}, {weight_, scale}, {}, out_);
+  });
+  expect_overlap("zero_points", [&] {
+    scaled_matmul({}, {a, one_, lying_on(out_, {4}, DType::Int32)},
+                  {weight_, one_, {}, ones(DType::Int32, {3})}, {}, out_);
+  });
+  expect_overlap("weight_row_sums", [&] {
+    scaled_matmul({}, {a, one_, ones(DType::Int32, {4})},
+                  {weight_, one_, {}, lying_on(out_, {3}, DType::Int32)}, {}, out_);
+  });
+  expect_overlap("input_scale", [&] {
+    linear({}, input_, {{weight_, one_}, ActivationScheme::Static, scale}, out_);
+  });
+}
+
+TEST_F(BadArgument, FusedPassesOnTheirOperands) {
+  const Tensor input = ones(DType::Float32, {2, 16});
+  const Tensor out = Tensor::output(DType::Float32, {2, 16});
+  const Tensor other = Tensor::output(DType::Float32, {2, 16});
+  const TensorView row = lying_on(out, {16});
+  const auto expect_overlap = [&](const std::string& name, const std::function<void()>& call) {
+    expect_refusal({"memory in common with `" + name + "`"}, call);
+    EXPECT_TRUE(out.is_untouched() && other.is_untouched());
+  };
+  expect_overlap("gate", [&] { add_gated({}, input, {input, row, out}); });
+  expect_overlap("gate", [&] {
+    scaled_matmul({}, {ones(DType::Int8, {2, 8}), one_}, {ones(DType::Int8, {16, 8}), one_}, {},
+                  {input, row}, out);
+  });
+  expect_overlap("weight", [&] { normalize({}, input, {.weight = row}, {out}); });
+  expect_overlap("shift", [&] {
+    normalize({}, input, {.shift = row, .branch = Branch{input, {}, out}}, {other});
+  });
+  expect_overlap("sum", [&] { normalize({}, input, {.branch = Branch{input, {}, out}}, {out}); });
+  expect_overlap("times", [&] {
+    activate({}, input, {.times = out}, {Tensor::output(DType::Int8, {2, 16}), lying_on(out, {2})});
+  });
+  expect_overlap("values", [&] {
+    decode_attention({}, ones(DType::Float32, {2, 1, 16}), {ones(DType::Float32, {2, 1, 1, 16})},
+                     {lying_on(out, {2, 1, 1, 16})}, Tensor::output(DType::Int64, {1}), {}, {out});
+  });
+}
+
 TEST_F(BadArgument, MatmulOperands) {
   expect_refused({"weight", "200"}, [&] {
     scaled_matmul({}, {ones(DType::Int8, {4, 100}), one_}, {weight_, one_}, {}, out_);
