@@ -25,7 +25,7 @@ def check_edited_files(folder: Path) -> None:
     for name in (*_SETTINGS_FILES, *_PROCESSOR_FILES):
         if (folder / name).is_file():
             read_json_object(folder / name)
-    for template in folder.glob("*.jinja"):
+    if (template := folder / "chat_template.jinja").is_file():
         read_model_text(template)
 
 

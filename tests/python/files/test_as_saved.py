@@ -164,6 +164,12 @@ def test_a_models_files_in_another_encoding(name, checkpoint):
             opened(checkpoint)
 
 
+def test_files_that_no_loader_reads_are_left_alone(checkpoint):
+    (checkpoint / "._chat_template.jinja").write_bytes(b"\0\x05\x16\x07")  # as macOS adds
+    (checkpoint / "draft.jinja").write_text("é", encoding="utf-16")
+    assert opened(checkpoint)[1] == "Q: é\nA:"
+
+
 def test_a_key_that_comes_twice_in_a_config_is_a_warning(checkpoint):
     file = checkpoint / "config.json"
     file.write_text(file.read_text().replace("{", '{"rms_norm_eps": 0.5,', 1))
@@ -175,6 +181,13 @@ def test_nan_in_a_config_is_a_warning(checkpoint):
     with edited_json(checkpoint / "config.json") as config:
         config["rms_norm_eps"] = float("nan")
     with pytest.warns(UserWarning, match=r"config\.json: `rms_norm_eps` is nan"):
+        narrowbit.load(checkpoint)
+
+
+def test_a_rotary_base_of_zero_is_a_warning(checkpoint):
+    with edited_json(checkpoint / "config.json") as config:
+        config["rope_parameters"]["rope_theta"] = 0
+    with pytest.warns(UserWarning, match=r"config\.json: rope_theta is 0"):
         narrowbit.load(checkpoint)
 
 

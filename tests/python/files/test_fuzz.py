@@ -181,6 +181,9 @@ def test_a_switch_is_no_string_and_no_number(role, key, value, tmp_path):
         ({"attn_implementation": True}, "describes no model"),
         ({"num_hidden_layers": 10_001}, "num_hidden_layers is 10001, but the limit is 10,000"),
         ({"text_config": {"n_layer": 2**70}}, "n_layer is .* the limit"),
+        ({"rope_theta": True}, "rope_theta is true, but must be a number"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": True}}, "factor is true"),
+        ({"partial_rotary_factor": False}, "partial_rotary_factor is false"),
     ],
 )
 def test_values_on_which_transformers_trips_or_hangs(change, cause, tmp_path):
