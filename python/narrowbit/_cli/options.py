@@ -33,8 +33,9 @@ def option(
     panel: str | None = None,
     default: str | bool = False,
 ) -> Any:
+    """A switch has no `metavar`, for which typer would show its type."""
     return typer.Option(
-        flag(keyword), metavar=metavar, help=help, rich_help_panel=panel, show_default=default
+        flag(keyword), metavar=metavar or "", help=help, rich_help_panel=panel, show_default=default
     )
 
 

@@ -1,5 +1,6 @@
 """The command as a process, and `doctor`."""
 
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -9,7 +10,7 @@ import torch
 import typer
 
 from narrowbit import ops
-from narrowbit._cli.app import app
+from narrowbit._cli.app import app, main
 from narrowbit._library import native
 
 COMMANDS = typer.main.get_command(app).commands
@@ -33,6 +34,14 @@ sys.exit(str(sys.modules.keys() & {{"torch", "numpy", "transformers", "diffusers
     process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert process.stderr == "set()\n"
     assert process.stdout.count("Usage: narrowbit") == 2 + len(COMMANDS)
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
+def test_help_shows_no_value_beside_a_switch(command, capsys):
+    assert main([*command, "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert "Options" in shown
+    assert not re.search(r"--(?!help)[\w-]+ +<bool", shown)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
