@@ -103,7 +103,7 @@ def test_zeros_stay_and_nan_spoils_only_its_token(backend):
 def test_a_residual_in_the_product(backend, codes, dtype, gate_shape):
     # On Hopper these reach the persistent kernel's four tiles, each with ragged edges.
     large = [(2300, 3080, 512), (1100, 4104, 256), (770, 6152, 256), (2304, 3072, 3072)]
-    large += [(550, 2696, 1280), (500, 4104, 2320), (260, 2056, 144)]
+    large += [(550, 2696, 1280), (500, 4104, 2320), (260, 2056, 144), (1150, 3080, 512)]
     for count, width, depth in [(3, 40, 64), *(large if backend == "cuda" else ())]:
         a = ops.quantize_per_token(torch.randn(2, count, depth, device=backend), codes)
         weight = ops.quantize_weight(torch.randn(width, depth, device=backend), codes)
