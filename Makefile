@@ -35,6 +35,8 @@ INSTALL := $(or $(INSTALL_WITH_$(INSTALLER)),$(error INSTALLER is $(INSTALLER), 
 CMAKE := "$(BIN)/cmake"
 # These tests use the CPU back end; the Python tests cover CUDA where there is a GPU.
 CPP_TEST_FLAGS := -G Ninja -DNARROWBIT_TESTS=ON -DNARROWBIT_CUDA=OFF
+# GCC leaves the last out of `undefined`, and quantizers are full of such casts.
+SANITIZERS := address,undefined,float-cast-overflow
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --parallel $(JOBS)
 # Isolation would put the headers of the build requirements at a new path, and recompile everything.
 BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/python
@@ -92,7 +94,7 @@ test-cpp: configure-cpp
 	$(CTEST) --test-dir build/cpp
 
 test-sanitizers: $(VENV)/build-tools.stamp
-	$(CMAKE) -S . -B build/sanitizers $(CPP_TEST_FLAGS) -DNARROWBIT_SANITIZE=address,undefined \
+	$(CMAKE) -S . -B build/sanitizers $(CPP_TEST_FLAGS) -DNARROWBIT_SANITIZE=$(SANITIZERS) \
 	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
 	$(CMAKE) --build build/sanitizers
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitizers
