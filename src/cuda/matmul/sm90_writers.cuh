@@ -155,7 +155,8 @@ class AddingWriter {
     Chunk<Half> residuals[2][kRows];
     const auto fetch = [&](int pass) {
 #pragma unroll
-      for (int i = 0; i < pass_tokens<Tokens>(pass) / kRowStep; ++i) {
+      for (int i = 0; i < kRows; ++i) {
+        if (i * kRowStep >= pass_tokens<Tokens>(pass)) continue;
         const void* row = target_.residual.row({0, smaller(token_of(pass, i), problem_.m - 1)});
         residuals[pass % 2][i] = Chunk<Half>::load_once(chunks_of<Half>(row) + loaded_chunk);
       }
@@ -171,7 +172,8 @@ class AddingWriter {
       // This also shows that the other buffer has been read.
       ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
 #pragma unroll
-      for (int i = 0; i < pass_tokens<Tokens>(pass) / kRowStep; ++i) {
+      for (int i = 0; i < kRows; ++i) {
+        if (i * kRowStep >= pass_tokens<Tokens>(pass)) continue;
         const char* row = buffer + (i * kRowStep + first_row) * kSwizzleBytes;
         const Chunk<Half> staged = chunks_of<Half>(row)[piece ^ (first_row % 8)];
         ChunkValues products;
