@@ -70,14 +70,20 @@ struct Fp8Product {
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan& plan,
                                   Sum (&sums)[Count]) {
     std::uint32_t totals[Count / 2] = {};
-    // The second warpgroup is two stages off, so the tensor cores always have one to serve.
-    int run = larger(plan.promotion_blocks - 2 * warpgroup, 1);
-    for (;; run = plan.promotion_blocks) {
-      multiply_codes<Fp8>(ring, warpgroup, smaller(run, blocks), sums);
+    // The warpgroups are two stages apart, so the tensor cores always have one to serve.
+    int run = larger(plan.promotion_blocks + 1 - 2 * warpgroup, 1);
+    for (bool is_first = true;; is_first = false, run = plan.promotion_blocks) {
+      if (blocks <= run + 1) run = blocks;
+      multiply_codes<Fp8>(ring, warpgroup, run, sums);
       blocks -= run;
-      if (blocks <= 0) break;
+      if (blocks == 0) break;
+      if (is_first) {
 #pragma unroll
-      for (int i = 0; i < Count; i += 2) promote(totals[i / 2], sums[i], sums[i + 1]);
+        for (int i = 0; i < Count; i += 2) start_total(totals[i / 2], sums[i], sums[i + 1]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < Count; i += 2) promote(totals[i / 2], sums[i], sums[i + 1]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < Count; i += 2) {
@@ -86,7 +92,16 @@ struct Fp8Product {
     }
   }
 
-  // One block of PTX, or the compiler keeps each total in two registers and spills.
+  // Each is one block of PTX, or the compiler keeps a total in two registers and spills.
+  __device__ static void start_total(std::uint32_t& totals, float& low, float& high) {
+    asm volatile(
+        "{ .reg .b32 part;\n"
+        "cvt.rn.bf16x2.f32 %0, %2, %1;\n"
+        "shl.b32 part, %0, 16;        sub.rn.f32 %1, %1, part;\n"
+        "and.b32 part, %0, 0xFFFF0000; sub.rn.f32 %2, %2, part; }"
+        : "=r"(totals), "+f"(low), "+f"(high));
+  }
+
   __device__ static void promote(std::uint32_t& totals, float& low, float& high) {
     asm volatile(
         "{ .reg .b32 part;\n"
@@ -123,7 +138,6 @@ struct Fp8BlockProduct {
       }
       ptx::await_wgmmas<0>();
       ptx::pin(partial);
-      __syncwarp();  // every lane has read its scales
       ring.release(ring.advance());
 #pragma unroll
       for (int i = 0; i < Count; ++i) {

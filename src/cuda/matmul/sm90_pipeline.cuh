@@ -84,7 +84,7 @@ class Pipeline {
   __device__ void init_barriers() {
     for (int i = first_stage_; i < end_stage_; ++i) {
       header_.filled[i].init(1 + (kStage.block_scales ? kWarpSize : 0));
-      header_.drained[i].init(kConsumerWarps * (Paired ? 2 : 1));
+      header_.drained[i].init(kConsumerWarps * (kReleasingLanes + (Paired ? 1 : 0)));
     }
     if constexpr (Paired) {
       header_.terms_filled.init(kWarpSize);
@@ -160,7 +160,11 @@ class Pipeline {
   // By each consumer warp.
   __device__ void release(int stage) {
     const int lane = threadIdx.x % kWarpSize;
-    if constexpr (Paired) {
+    if constexpr (kReleasingLanes > 1) {
+      header_.drained[stage].arrive();
+      if (Paired && lane == 0) header_.drained[stage].arrive_at_peer(blockIdx.x % 2 ^ 1);
+      __syncwarp();
+    } else if constexpr (Paired) {
       if (lane < 2) header_.drained[stage].arrive_at_peer(lane);
     } else {
       if (lane == 0) header_.drained[stage].arrive();
@@ -168,6 +172,9 @@ class Pipeline {
   }
 
  private:
+  // Each lane reads block scales by itself, and racecheck cannot follow that through another lane.
+  static constexpr int kReleasingLanes = kStage.block_scales ? kWarpSize : 1;
+
   Header<Channels, Tokens>& header_;
   char* ring_;
   int first_stage_;

@@ -24,10 +24,16 @@ bool persistent_supports(const Matmul& problem) {
 // Promoting every 1536 values of K costs a few percent, and keeps the tensor cores' error under a
 // tenth of the quantization error; see docs/operations.md.
 constexpr int kPromotionBlocks = 12;
-// Eight tiles of 256 tokens and their weights make a near-square for an H100's 66 pairs.
-constexpr int kBandTiles = 8;
 // Deeper rings were no faster.
 constexpr int kUsefulStages = 10;
+
+// Each band reads the weights again, so tokens that stay in L2 are one. Otherwise eight tiles of
+// 256 tokens and their weights make a near-square for an H100's 66 pairs.
+int band_tiles(const Matmul& problem, int tokens) {
+  constexpr std::int64_t kCachedBytes = std::int64_t{15} << 20;
+  const bool are_cached = problem.m * problem.k * element_bytes(problem.a.dtype) <= kCachedBytes;
+  return are_cached ? static_cast<int>(ceil_div(problem.m, tokens)) : 8;
+}
 
 std::int64_t block_count(const Matmul& problem, const MatmulPlan& plan) {
   const std::int64_t channel_tiles = ceil_div(problem.n, plan.channels);
@@ -83,7 +89,8 @@ MatmulPlan choose_sm90_plan(const Matmul& problem, const Hardware& hardware) {
   MatmulPlan best{MatmulKernel::Sm90Split, 64, 16};
   double best_time = std::numeric_limits<double>::infinity();
   const auto consider = [&](MatmulKernel kernel, int channels, int tokens, int splits) {
-    const MatmulPlan plan{kernel, channels, tokens, 0, splits, kPromotionBlocks, kBandTiles};
+    const MatmulPlan plan{
+        kernel, channels, tokens, 0, splits, kPromotionBlocks, band_tiles(problem, tokens)};
     const double time = estimate(problem, plan, hardware);
     if (time < best_time) best = plan, best_time = time;
   };
