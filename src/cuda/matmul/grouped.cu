@@ -27,7 +27,7 @@ struct Sorting {
     plan = choose_grouped_plan(sorted, problem.experts, hardware);
     tile_count = smaller(stack.m, stack.m / plan.tokens + problem.experts);
     carver.take(tiles, tile_count);
-    carver.take(first_tokens, problem.experts);
+    carver.take(first_tokens, problem.experts + 1);
     carver.take(ranks, stack.m);
     carver.take(out_rows, stack.m);
     bytes = carver.used();
@@ -41,7 +41,7 @@ struct Sorting {
   std::uint8_t* tokens = nullptr;
   float* scales = nullptr;
   GroupTile* tiles = nullptr;
-  int* first_tokens = nullptr;  // of each expert
+  int* first_tokens = nullptr;  // of each expert, and of the rows that have none
   int* ranks = nullptr;         // of each row among its expert's
   int* out_rows = nullptr;
   std::size_t bytes = 0;
@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kCountThreads)
     tokens_before = __shfl_sync(kWholeWarp, first_token + tokens, kWarpSize - 1);
     tiles_before = __shfl_sync(kWholeWarp, first_tile + tiles, kWarpSize - 1);
   }
+  if (threadIdx.x == 0) sorting.first_tokens[problem.experts] = tokens_before;
 }
 
 // A warp for each row.
@@ -113,7 +114,8 @@ __global__ void __launch_bounds__(kSortWarps* kWarpSize)
   if (expert == problem.experts) {
     for (std::int64_t column = lane; column < problem.channels(); column += kWarpSize)
       store_float(stack.out.data, stack.out.dtype, stack.out.offset(row, column), 0);
-    return;
+    // The last expert's tile reaches past its tokens, and is not to read unwritten memory.
+    if (sorting.ranks[row] >= sorting.plan.tokens) return;
   }
 
   const int token = row / static_cast<int>(problem.routes);
