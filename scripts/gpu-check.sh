@@ -4,7 +4,8 @@
 #
 #   scripts/gpu-check.sh WHEEL [RESULTS_FOLDER] [all|tests|sanitizers|bench]
 #
-# The host needs narrowbit's dependencies, pytest and pytest-timeout; pytest-xdist makes it faster.
+# The host needs narrowbit's dependencies, pytest and pytest-timeout; with pytest-xdist it runs
+# JOBS tests at once.
 # NARROWBIT_EMBEDDING_MODEL, a folder holding all-MiniLM-L6-v2, adds the test on a trained model.
 set -euo pipefail
 
@@ -29,27 +30,25 @@ from narrowbit._library import native
 info = native.cuda_info()
 raise SystemExit(None if info["devices"] else "no usable GPU: " + info["problem"])'
 
+pytest=("$python" -m pytest -q --timeout 300 -p no:cacheprovider)
+if "$python" -c 'import xdist' 2>/dev/null; then
+  pytest+=(-n "${JOBS:-$((($(nproc) + 1) / 2))}" --dist worksteal)
+fi
+
 if [[ $part =~ all|tests ]]; then
-  options=(-q --timeout 300 -p no:cacheprovider)
-  if "$python" -c 'import xdist' 2>/dev/null; then
-    options+=(-n "$((($(nproc) + 1) / 2))" --dist worksteal)
-  fi
-  if [[ -n ${NARROWBIT_EMBEDDING_MODEL:-} ]]; then
-    options+=(-k 'not hub or embedding')
-  else
-    options+=(-m 'not hub')
-  fi
-  OMP_NUM_THREADS=2 "$python" -m pytest "${options[@]}" 2>&1 | tee "$results/tests.log"
+  options=(-m 'not hub')
+  if [[ -n ${NARROWBIT_EMBEDDING_MODEL:-} ]]; then options=(-k 'not hub or embedding'); fi
+  OMP_NUM_THREADS=2 "${pytest[@]}" "${options[@]}" 2>&1 | tee "$results/tests.log"
 fi
 
 if [[ $part =~ all|sanitizers ]]; then
   for tool in memcheck racecheck initcheck; do
-    options=(--tool "$tool" --error-exitcode 1)
+    options=(--tool "$tool" --error-exitcode 1 --target-processes all --show-backtrace device)
     # initcheck has to see what PyTorch's kernels write.
     if [[ $tool != initcheck ]]; then options+=(--kernel-name kns=narrowbit); fi
     # PyTorch's cache would hide where one tensor ends and the next begins.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
-      "$python" -m pytest -q -p no:cacheprovider tests/python/ops/test_properties.py \
+    OMP_NUM_THREADS=2 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
+      "${pytest[@]}" tests/python/ops/test_properties.py \
       -k 'test_random_calls and cuda and ops.' 2>&1 | tee "$results/$tool.log"
   done
 fi
