@@ -56,6 +56,16 @@ PyObject* call_activate(Arguments& arguments) {
   return call(activate, arguments.context(), input, options, out);
 }
 
+PyObject* call_gated_matmul(Arguments& arguments) {
+  const QuantizedMatrix a{arguments.tensor("a"), arguments.tensor("a_scales")};
+  const QuantizedMatrix weight{arguments.tensor("weight"), arguments.tensor("weight_scales")};
+  const std::optional<TensorView> bias = arguments.optional_tensor("bias");
+  const auto kind = either<Activation>(arguments);
+  const TensorView scratch = arguments.tensor("scratch");
+  const TokenResult out = read_result(arguments);
+  return call(gated_matmul, arguments.context(), a, weight, bias, kind, scratch, out);
+}
+
 PyObject* call_rotate_heads(Arguments& arguments) {
   HeadCopy query{arguments.tensor("query"), {}};
   HeadCopy key{arguments.tensor("key"), {}};
@@ -97,6 +107,7 @@ PyMethodDef* fused_methods() {
   static PyMethodDef methods[] = {method<"add_gated", call_add_gated>(),
                                   method<"normalize", call_normalize>(),
                                   method<"activate", call_activate>(),
+                                  method<"gated_matmul", call_gated_matmul>(),
                                   method<"rotate_heads", call_rotate_heads>(),
                                   method<"decode_attention", call_decode_attention>(),
                                   {}};

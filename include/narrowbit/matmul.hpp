@@ -8,6 +8,7 @@
 #include <string>
 
 #include "narrowbit/context.hpp"
+#include "narrowbit/fused.hpp"
 #include "narrowbit/quantized_matrix.hpp"
 #include "narrowbit/tensor.hpp"
 
@@ -30,6 +31,12 @@ struct Residual {
 void scaled_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
                    const std::optional<TensorView>& bias, const Residual& residual,
                    const TensorView& out);
+
+// What activate makes of that product's first N / 2 columns, times the others. `scratch` is
+// contiguous, has the product's shape and dtype, and holds nothing of use afterwards.
+void gated_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
+                  const std::optional<TensorView>& bias, Activation kind, const TensorView& scratch,
+                  const TokenResult& out);
 
 // What a linear layer does to its input. Codes take the weight's format.
 enum class ActivationScheme : std::uint8_t {

@@ -40,6 +40,7 @@ void run(const Attention& problem);
 void run(const Normalization& problem);
 inline void run(const AddedProduct& problem) { run(problem.product), run(problem.addition); }
 void run(const Activating& problem);
+inline void run(const GatedProduct& problem) { run(problem.product), run(problem.activation); }
 void run(const HeadRotation& problem);
 void run(const DecodeAttention& problem);
 

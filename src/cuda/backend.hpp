@@ -44,6 +44,7 @@ void run(const Attention& problem, Queue queue);
 void run(const Normalization& problem, Queue queue);
 void run(const AddedProduct& problem, Queue queue);
 void run(const Activating& problem, Queue queue);
+void run(const GatedProduct& problem, Queue queue);
 void run(const HeadRotation& problem, Queue queue);
 void run(const DecodeAttention& problem, Queue queue);
 

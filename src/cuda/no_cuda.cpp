@@ -43,6 +43,7 @@ void run(const MeanSubtraction& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const ChannelQuantization& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Attention& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Normalization& /*problem*/, Queue /*queue*/) { refuse(); }
+void run(const GatedProduct& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const AddedProduct& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const Activating& /*problem*/, Queue /*queue*/) { refuse(); }
 void run(const HeadRotation& /*problem*/, Queue /*queue*/) { refuse(); }

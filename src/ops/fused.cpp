@@ -65,33 +65,7 @@ void normalize(const Context& context, const TensorView& input_view, const NormO
 void activate(const Context& context, const TensorView& input_view,
               const ActivationOptions& options, const TokenResult& out) {
   Call call("activate");
-  const Argument input = call("input", input_view);
-  TokenShape shape = ops::token_shape(input);
-  Activating problem;
-  problem.tokens = shape.tokens;
-  problem.input = ops::as_row_operand(input, shape);
-  if (options.times) {
-    const Argument times = call("times", *options.times).dtype(input->dtype).shaped_like(input);
-    problem.times = ops::as_row_operand(times, shape);
-  }
-  if (options.prefix) {
-    const Argument prefix = call("prefix", *options.prefix).dtype(input->dtype);
-    const TokenShape own = ops::token_shape(prefix);
-    if (own.batch != shape.batch || own.tokens != shape.tokens) {
-      prefix.fail_shape("the batch and tokens of `input`");
-    }
-    problem.prefix = ops::as_row_operand(prefix, own);
-    problem.prefix_columns = static_cast<int>(own.columns);
-    shape.columns += own.columns;
-  }
-  if (options.kind == Activation::GeluTanh) {
-    problem.linear = 1.5957691216F;  // 2 sqrt(2 / pi)
-    problem.cubic = 0.044715F * problem.linear;
-  }
-  problem.out = ops::as_token_output(call, out, input, shape);
-  ops::check_outputs(call, out, [&](const Argument& output) {
-    output.apart_from("times", options.times).apart_from("prefix", options.prefix);
-  });
+  const Activating problem = ops::as_activation(call, call("input", input_view), options, out);
   if (problem.out.rows > 0) ops::run(problem, call.device(), context);
 }
 

@@ -138,6 +138,42 @@ void scaled_matmul(const Context& context, const QuantizedMatrix& a, const Quant
   if (product.m > 0) ops::run(AddedProduct{product, addition}, call.device(), context);
 }
 
+void gated_matmul(const Context& context, const QuantizedMatrix& a, const QuantizedMatrix& weight,
+                  const std::optional<TensorView>& bias, Activation kind, const TensorView& scratch,
+                  const TokenResult& out) {
+  Call call("gated_matmul");
+  const Matmul product = describe_scaled(call, a, weight, bias, scratch);
+  const std::int64_t columns = product.n / 2;
+  if (product.n == 0 || product.n % 16 != 0 || columns > kMaxTokenWidth) {
+    call("weight", weight.codes)
+        .fail_shape("a first size that is a multiple of 16, up to " +
+                    std::to_string(2 * kMaxTokenWidth));
+  }
+  const Argument whole = call("scratch", scratch).contiguous();
+  ops::check_outputs(call, out, [&](const Argument& output) {
+    output.apart_from(whole).apart_from("bias", bias);
+    output.apart_from("a", a.codes).apart_from("a_scales", a.scales);
+    output.apart_from("weight", weight.codes).apart_from("weight_scales", weight.scales);
+  });
+
+  TensorView gates = scratch;
+  gates.shape[gates.rank - 1] = columns;
+  TensorView factors = gates;
+  if (product.m > 0)
+    factors.data = static_cast<char*>(gates.data) + columns * element_bytes(gates.dtype);
+  const Activating activation =
+      ops::as_activation(call, call("scratch", gates), {kind, factors}, out);
+  if (product.m == 0) return;
+  const TokenOutput& result = activation.out;
+  const RowQuantization coding =
+      result.scales == nullptr
+          ? RowQuantization{}
+          : ops::per_row_problem({product.m, columns, {scratch.data, scratch.dtype, columns}},
+                                 {result.data, result.dtype, columns},
+                                 {result.scales, DType::Float32, 1});
+  ops::run(GatedProduct{product, activation, coding}, call.device(), context);
+}
+
 void linear(const Context& context, const TensorView& input, const LinearLayer& layer,
             const TensorView& out) {
   Call call("linear");

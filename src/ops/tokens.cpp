@@ -93,4 +93,35 @@ TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& 
   return output;
 }
 
+Activating as_activation(Call& call, const Argument& input, const ActivationOptions& options,
+                         const TokenResult& out) {
+  TokenShape shape = token_shape(input);
+  Activating problem;
+  problem.tokens = shape.tokens;
+  problem.input = as_row_operand(input, shape);
+  if (options.times) {
+    const Argument times = call("times", *options.times).dtype(input->dtype).shaped_like(input);
+    problem.times = as_row_operand(times, shape);
+  }
+  if (options.prefix) {
+    const Argument prefix = call("prefix", *options.prefix).dtype(input->dtype);
+    const TokenShape own = token_shape(prefix);
+    if (own.batch != shape.batch || own.tokens != shape.tokens) {
+      prefix.fail_shape("the batch and tokens of `input`");
+    }
+    problem.prefix = as_row_operand(prefix, own);
+    problem.prefix_columns = static_cast<int>(own.columns);
+    shape.columns += own.columns;
+  }
+  if (options.kind == Activation::GeluTanh) {
+    problem.linear = 1.5957691216F;  // 2 sqrt(2 / pi)
+    problem.cubic = 0.044715F * problem.linear;
+  }
+  problem.out = as_token_output(call, out, input, shape);
+  check_outputs(call, out, [&](const Argument& output) {
+    output.apart_from("times", options.times).apart_from("prefix", options.prefix);
+  });
+  return problem;
+}
+
 }  // namespace narrowbit::ops

@@ -35,6 +35,9 @@ Normalization as_addition(Call& call, const Argument& input, const Argument& bra
 TokenOutput as_token_output(Call& call, const TokenResult& out, const Argument& input,
                             const TokenShape& shape);
 
+Activating as_activation(Call& call, const Argument& input, const ActivationOptions& options,
+                         const TokenResult& out);
+
 // Calls `check` with each tensor of the result.
 template <class Check>
 void check_outputs(Call& call, const TokenResult& out, Check check) {

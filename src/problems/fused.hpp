@@ -6,6 +6,7 @@
 #include "formats/coding.hpp"
 #include "narrowbit/fused.hpp"
 #include "problems/matmul.hpp"
+#include "problems/row_quantization.hpp"
 
 namespace narrowbit {
 
@@ -73,6 +74,14 @@ struct Activating {
   float linear = 1;
   float cubic = 0;
   TokenOutput out;
+};
+
+// `activation` reads the two halves of the product's output. A kernel that does both at once writes
+// its floats to the result, or for codes to the start of that output, where `coding` reads them.
+struct GatedProduct {
+  Matmul product;
+  Activating activation;
+  RowQuantization coding;
 };
 
 }  // namespace narrowbit

@@ -124,6 +124,7 @@ void use_fused_passes() {
   }
   for (const auto kind : {Activation::Silu, Activation::GeluTanh}) {
     activate(context, t, ActivationOptions{.kind = kind, .times = t, .prefix = t}, out);
+    gated_matmul(context, {t, t}, {t, t}, t, kind, t, out);
   }
   const CachedHeads cache{.values = t, .scales = t};
   const HeadCopy heads{.input = t, .out = cache};

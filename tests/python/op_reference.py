@@ -99,6 +99,11 @@ def int8_matmul(a, a_scales, weight, weight_scales, bias, dtype, zero_points=Non
     return (result + (0.0 if bias is None else bias.double())).float().to(dtype)
 
 
+def activation(values, kind):
+    functions = torch.nn.functional
+    return functions.silu(values) if kind == "silu" else functions.gelu(values, approximate="tanh")
+
+
 def gated_sum(input, branch, gate=None):
     return (input.float() + branch.float() * (1 if gate is None else gate.float())).to(input.dtype)
 

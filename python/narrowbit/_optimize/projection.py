@@ -21,9 +21,9 @@ from narrowbit._optimize.snapshot import fingerprint
 # Floats and None, or the codes and scales that `Projection.quantize` asks for.
 Input = tuple[Tensor, Tensor | None]
 
-# With more rows a 4-bit weight may be dequantized for the call. A large merged one then runs in
+# With more rows, some GPUs dequantize a 4-bit weight for the call. A large merged one then runs in
 # its parts, so that only one of them is in floats at a time.
-_FEW_ROWS = 128
+_FEW_ROWS = 96
 _LARGE_WEIGHT = 2**26
 
 
@@ -63,8 +63,19 @@ class Projection:
         if scales is None:
             return ops.add_gated(residual, self(input, residual.dtype)[0], gate)
         (own,) = product.tensors
-        operands = codes, scales, own["weight"], own["weight_scale"], own["bias"]
+        operands = codes, scales, *_coded(own)
         return ops.scaled_matmul(*operands, out_dtype=residual.dtype, residual=residual, gate=gate)
+
+    def gated(
+        self, input: Input, dtype: torch.dtype, kind: Any, quantize: torch.dtype | None
+    ) -> Input:
+        """`ops.activate` of two layers' outputs, which one product of codes does as it ends."""
+        (codes, scales), whole = input, self._products[0].whole()
+        if scales is None or whole is None or self.sizes[0] != self.sizes[1]:
+            gates, factors = self(input, dtype)
+            return ops.activate(gates, kind, times=factors, quantize=quantize)
+        operands = codes, scales, *_coded(whole)
+        return ops.gated_matmul(*operands, kind=kind, out_dtype=dtype, quantize=quantize)
 
 
 class _Product:
@@ -82,10 +93,13 @@ class _Product:
         runs_in_parts = is_large and isinstance(first, FourBitStorage)
         self._most_values = _FEW_ROWS * layers[0].in_features if runs_in_parts else math.inf
 
-    def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
+    def whole(self) -> Tensors | None:
+        """The merged layers' tensors, while they are in place."""
         whole = self._whole and self._whole()
-        is_short = input[0].numel() <= self._most_values
-        if whole and is_short and fingerprint(self.tensors) == self._fingerprint:
+        return whole if whole and fingerprint(self.tensors) == self._fingerprint else None
+
+    def __call__(self, input: Input, dtype: torch.dtype) -> Sequence[Tensor]:
+        if input[0].numel() <= self._most_values and (whole := self.whole()):
             return _multiply(input, self._storage, whole, dtype).split_with_sizes(self._sizes, -1)
         layers = zip(self._storages, self.tensors, strict=True)
         return [_multiply(input, storage, tensors, dtype) for storage, tensors in layers]
@@ -94,11 +108,14 @@ class _Product:
 def _multiply(input: Input, storage: Storage | None, own: Tensors, dtype: torch.dtype) -> Tensor:
     values, scales = input
     if scales is not None:
-        weight = own["weight"], own["weight_scale"], own["bias"]
-        return ops.scaled_matmul(values, scales, *weight, out_dtype=dtype)
+        return ops.scaled_matmul(values, scales, *_coded(own), out_dtype=dtype)
     if storage is not None:
         return storage.linear(values, own)
     return nn.functional.linear(values, own["weight"], own["bias"])
+
+
+def _coded(own: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
+    return own["weight"], own["weight_scale"], own["bias"]
 
 
 def _codes_for(layer: nn.Module) -> torch.dtype | None:

@@ -4,7 +4,7 @@ from narrowbit.ops._attention import attention, attention_kernel, packed_attenti
 from narrowbit.ops._decoding import decode_attention, rotate_heads
 from narrowbit.ops._four_bit import FourBitTensor, dequantize_4bit, quantize_4bit, table_4bit
 from narrowbit.ops._four_bit_linear import linear_4bit, linear_4bit_kernel
-from narrowbit.ops._fused import Tokens, activate, add_gated, normalize
+from narrowbit.ops._fused import Tokens, activate, add_gated, gated_matmul, normalize
 from narrowbit.ops._grouped_matmul import grouped_matmul, grouped_matmul_kernel
 from narrowbit.ops._head_quantization import quantize_channels, quantize_token_groups, subtract_mean
 from narrowbit.ops._matmul import linear, linear_kernel, scaled_matmul
@@ -38,6 +38,7 @@ __all__ = [
     "decode_attention",
     "dequantize",
     "dequantize_4bit",
+    "gated_matmul",
     "grouped_matmul",
     "grouped_matmul_kernel",
     "linear",

@@ -203,6 +203,11 @@ normalize = _define(
 activate = _define(
     "activate", f"Tensor input, bool is_gelu, Tensor? times, Tensor? prefix, {_RESULT}"
 )
+gated_matmul = _define(
+    "gated_matmul",
+    "Tensor a, Tensor a_scales, Tensor weight, Tensor weight_scales, Tensor? bias, bool is_gelu, "
+    f"Tensor(a!) scratch, {_RESULT}",
+)
 rotate_heads = _define(
     "rotate_heads",
     "Tensor query, Tensor key, Tensor? value, Tensor? cos, Tensor? sin, bool pairs_neighbours, "

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from narrowbit.ops import _core
-from narrowbit.ops._arguments import check_tensor, choice, refuse_gradients
+from narrowbit.ops._arguments import FLOAT_DTYPES, as_matrix, check_tensor, choice, refuse_gradients
+from narrowbit.ops._quantize import flatten_like
 
 _NORMS = ("rms", "layer")
 _ACTIVATIONS = ("silu", "gelu_tanh")
@@ -84,4 +85,29 @@ def activate(
         shape = (*shape[:-1], prefix.shape[-1] + shape[-1])
     out = empty_tokens("activate", input, shape, quantize)
     _core.activate(input, is_gelu, times, prefix, *out)
+    return out
+
+
+def gated_matmul(
+    a: Tensor,
+    a_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kind: Literal["silu", "gelu_tanh"] = "silu",
+    out_dtype: torch.dtype = torch.bfloat16,
+    quantize: torch.dtype | None = None,
+) -> Tokens:
+    """`activate(gates, kind, times=factors)` of the two halves of `scaled_matmul`'s result."""
+    check_tensor("gated_matmul", "a", a)
+    check_tensor("gated_matmul", "weight", weight, 2)
+    refuse_gradients("gated_matmul", a_scales=a_scales, weight_scales=weight_scales, bias=bias)
+    is_gelu = bool(choice("gated_matmul", "kind", kind, _ACTIVATIONS))
+    choice("gated_matmul", "out_dtype", out_dtype, FLOAT_DTYPES)
+    rows, width = as_matrix(a), weight.shape[0]
+    scratch = a.new_empty((rows.shape[0], width), dtype=out_dtype)
+    out = empty_tokens("gated_matmul", scratch, (*a.shape[:-1], width // 2), quantize)
+    operands = rows, flatten_like(a_scales, a), weight, weight_scales, bias
+    _core.gated_matmul(*operands, is_gelu, scratch, *out)
     return out

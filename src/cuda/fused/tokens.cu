@@ -1,4 +1,5 @@
 // Norms and activations.
+#include "cuda/fused/activation.cuh"
 #include "cuda/fused/row.cuh"
 
 namespace narrowbit::cuda {
@@ -121,7 +122,6 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 template <class Format, int Chunks, bool IsGated>
 __global__ void __launch_bounds__(kMaxRowThreads)
     activate(const __grid_constant__ Activating problem) {
-  constexpr float kMinusLog2E = -1.442695041F;
   BlockRow<Format, Chunks> row(problem.out.columns);
   const TokenPlace place = place_of(row.index(), problem.tokens);
   const int skipped = problem.prefix_columns / kChunkColumns;
@@ -138,17 +138,14 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     if constexpr (IsGated)
       factors[i] = Chunk<Format>::load_once(times + larger(chunk - skipped, 0));
   }
-  const float linear = problem.linear * kMinusLog2E;
-  const float cubic = problem.cubic * kMinusLog2E;
+  const ActivationCurve curve(problem);
 #pragma unroll
   for (int i = 0; i < Chunks; ++i) {
     if (row.chunk(i) < skipped) continue;
     ChunkValues values;
     row.chunks[i].decode(values);
 #pragma unroll
-    for (float& x : values) {
-      x *= ptx::fast_reciprocal(1 + ptx::fast_exp2(x * fmaf(cubic * x, x, linear)));
-    }
+    for (float& x : values) x = curve(x);
     if constexpr (IsGated) {
       ChunkValues gates;
       factors[i].decode(gates);

@@ -44,6 +44,19 @@ void run(const AddedProduct& problem, Queue queue) {
   }
 }
 
+void run(const GatedProduct& problem, Queue queue) {
+  const auto& [product, activation, coding] = problem;
+  const MatmulPlan plan = choose_matmul_plan(product, hardware(queue.device));
+  if (plan.kernel == MatmulKernel::Sm90Persistent && !product.scales_vary_along_k()) {
+    const DeviceScope scope(queue.device);
+    run_sm90_persistent(problem, plan, queue);
+    if (activation.out.scales != nullptr) run(coding, queue);
+  } else {
+    run(product, plan, queue);
+    run(activation, queue);
+  }
+}
+
 std::string kernel_name(const Matmul& problem, int device) {
   return to_string(problem, choose_matmul_plan(problem, hardware(device)));
 }

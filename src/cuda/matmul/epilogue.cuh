@@ -32,11 +32,14 @@ struct alignas(16) EpilogueTerms {
   float channel_scales[Channels];
   float bias[Channels];
 
+  // `Interleaved` channels are in the order of interleaved_tile_map.
+  template <bool Interleaved = false>
   __device__ void load(const Matmul& problem, TileOrigin origin, int thread, int threads) {
     const bool applied = problem.scales_vary_along_k();  // by the main loop
     for (int i = thread; i < larger(Channels, Tokens); i += threads) {
       const std::int64_t token = smaller(origin.token + smaller(i, Tokens - 1), problem.m - 1);
-      const std::int64_t channel = smaller(origin.channel + i, problem.n - 1);
+      std::int64_t channel = smaller(origin.channel + i, problem.n - 1);
+      if (Interleaved) channel = channel / 16 * 8 + channel % 8 + channel / 8 % 2 * (problem.n / 2);
       const float token_scale = applied ? 1.0F : problem.a_scales.at(token);
       const float channel_scale = applied ? 1.0F : problem.weight_scales.at(channel);
       const float channel_bias = problem.bias_at(channel);

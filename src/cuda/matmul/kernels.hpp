@@ -15,6 +15,8 @@ void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue qu
 // For a product of codes with scales that do not vary along K, a gate that is the same for all
 // tokens, and a residual whose rows are evenly spaced.
 void run_sm90_persistent(const AddedProduct& problem, const MatmulPlan& plan, Queue queue);
+// For such a product too. It writes floats, and leaves `coding` to the caller.
+void run_sm90_persistent(const GatedProduct& problem, const MatmulPlan& plan, Queue queue);
 void run_sm90_four_bit(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_four_bit_sliced(const Matmul& problem, const MatmulPlan& plan, Queue queue);
 void run_four_bit_general(const Matmul& problem, Queue queue);

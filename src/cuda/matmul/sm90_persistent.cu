@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cuda/matmul/kernels.hpp"
+#include "cuda/matmul/sm90_gating_writer.cuh"
 #include "cuda/matmul/sm90_writers.cuh"
 
 namespace narrowbit::cuda {
@@ -53,12 +54,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kConsumerWarps) {
       for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
         for (int block = 0; block < blocks; ++block)
-          ring.fill(problem, maps, origin, block, blockIdx.x % 2);
+          ring.template fill<Writer::kInterleaves>(problem, maps, origin, block, blockIdx.x % 2);
       });
     } else if (warp == kConsumerWarps + 1) {
       for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
         header.terms_drained.wait(terms_phase ^= 1);
-        header.terms.load(problem, origin, threadIdx.x % kWarpSize, kWarpSize);
+        header.terms.template load<Writer::kInterleaves>(problem, origin, threadIdx.x % kWarpSize,
+                                                         kWarpSize);
         header.terms_filled.arrive();
         Writer::prefetch(target, problem, origin);
       });
@@ -95,7 +97,9 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, const Targ
                                                      hardware(queue.device).multiprocessors / 2);
     launch<sm90_persistent_matmul<Operands, Tokens, Writer<Tokens>>>(
         {dim3(2 * pairs), kThreads, shared_bytes(problem, plan), 2}, queue,
-        OperandMaps(problem, Operands::kStage, kChannels, Tokens, true), target, problem, plan);
+        OperandMaps(problem, Operands::kStage, kChannels, Tokens, true,
+                    Writer<Tokens>::kInterleaves),
+        target, problem, plan);
     return true;
   }
 }
@@ -110,6 +114,16 @@ void launch_planned(const Matmul& problem, const MatmulPlan& plan, const Target&
   if (!launched) throw std::logic_error("no kernel for " + to_string(problem, plan));
 }
 
+template <template <int> class Writer, class Target>
+void launch_on_codes(const Matmul& problem, const MatmulPlan& plan, const Target& target,
+                     Queue queue) {
+  if (problem.weight.dtype == DType::Int8) {
+    launch_planned<Int8Product, Writer>(problem, plan, target, queue);
+  } else {
+    launch_planned<Fp8Product, Writer>(problem, plan, target, queue);
+  }
+}
+
 }  // namespace
 
 void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue queue) {
@@ -121,11 +135,17 @@ void run_sm90_persistent(const Matmul& problem, const MatmulPlan& plan, Queue qu
 
 void run_sm90_persistent(const AddedProduct& problem, const MatmulPlan& plan, Queue queue) {
   const AddedTerms terms{problem.addition.input, problem.addition.gate};
-  if (problem.product.weight.dtype == DType::Int8) {
-    launch_planned<Int8Product, AddingWriter>(problem.product, plan, terms, queue);
-  } else {
-    launch_planned<Fp8Product, AddingWriter>(problem.product, plan, terms, queue);
-  }
+  launch_on_codes<AddingWriter>(problem.product, plan, terms, queue);
+}
+
+void run_sm90_persistent(const GatedProduct& problem, const MatmulPlan& plan, Queue queue) {
+  const TokenOutput& out = problem.activation.out;
+  const Matrix floats{out.scales == nullptr ? out.data : problem.product.out.data, out.rounding,
+                      out.columns};
+  const GatedTarget target{
+      swizzled_tile_map(floats, out.rows, out.columns, plan.tokens, kGatedRowBytes),
+      ActivationCurve(problem.activation)};
+  launch_on_codes<GatingWriter>(problem.product, plan, target, queue);
 }
 
 }  // namespace narrowbit::cuda

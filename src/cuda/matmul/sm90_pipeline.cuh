@@ -24,11 +24,14 @@ struct OperandMaps {
 
   // TMA zero-fills a row more slowly than it reads one, so with few tokens only those are loaded.
   // The tile's other rows hold leftovers, which reach only sums that are never written.
-  OperandMaps(const Matmul& problem, StageShape stage, int channels, int tile_tokens, bool paired) {
+  OperandMaps(const Matmul& problem, StageShape stage, int channels, int tile_tokens, bool paired,
+              bool interleaved = false) {
     const std::int64_t rows = smaller<std::int64_t>(problem.m, tile_tokens);
     token_rows = paired ? round_up(ceil_div(rows, 2), 8) : rows;  // the swizzle repeats after 8
     const std::int64_t row_bytes = problem.k * stage.weight_bytes / kStageDepth;
-    weights = swizzled_tile_map(problem.weight, problem.n, row_bytes, channels, stage.weight_bytes);
+    weights = interleaved ? interleaved_tile_map(problem.weight, problem.n, row_bytes, channels)
+                          : swizzled_tile_map(problem.weight, problem.n, row_bytes, channels,
+                                              stage.weight_bytes);
     tokens = swizzled_tile_map(problem.a, problem.m, problem.k, token_rows);
   }
 
@@ -103,6 +106,7 @@ class Pipeline {
   __device__ float* token_scales() const { return channel_scales() + Channels; }
 
   // By the whole producer warp.
+  template <bool Interleaved = false>
   __device__ void fill(const Matmul& problem, const OperandMaps& maps, TileOrigin origin, int block,
                        int pair_rank = 0) {
     ptx::Barrier& filled = header_.filled[stage_];
@@ -112,7 +116,10 @@ class Pipeline {
       const int token_rows = maps.token_rows * (Paired ? 2 : 1);
       filled.arrive_expecting(Channels * kStage.weight_bytes +
                               token_rows * kStage.token_tiles * kSwizzleBytes);
-      if (problem.m <= Tokens) {
+      if constexpr (Interleaved) {
+        ptx::load_interleaved_tile(weights(), maps.weights, origin.channel,
+                                   block * kStage.weight_bytes, filled);
+      } else if (problem.m <= Tokens) {
         ptx::stream_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes,
                          filled);
       } else {

@@ -21,6 +21,41 @@ __device__ constexpr int pass_tokens(int pass) {
   return smaller(Tokens - pass * kPassTokens, int{kPassTokens});
 }
 
+__device__ inline bool leads_warpgroup() { return threadIdx.x % kWarpgroupSize == 0; }
+
+// The others learn at their next barrier that the leader's buffers are free.
+__device__ inline void await_warpgroup_stores() {
+  if (leads_warpgroup()) ptx::await_store_reads();
+  __syncwarp();
+}
+
+// A thread has two channels, eight apart, of two tokens in each fragment of eight.
+template <int Tokens>
+class SumScaler {
+ public:
+  __device__ explicit SumScaler(const EpilogueTerms<kPersistentChannels, Tokens>& terms)
+      : token_scales_(reinterpret_cast<const float2*>(terms.token_scales) + threadIdx.x % 4) {
+    const int channel = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      scales_[i] = terms.channel_scales[channel + 8 * i], bias_[i] = terms.bias[channel + 8 * i];
+  }
+
+  template <class Half, class Sum>
+  __device__ std::uint32_t pair(const Sum (&sums)[Tokens / 2], int fragment, int channel) const {
+    const float2 tokens = token_scales_[4 * fragment];
+    const Sum* own = sums + 4 * fragment + 2 * channel;
+    return ptx::pack_pair<Half>(
+        scale_sum(static_cast<float>(own[0]), tokens.x, scales_[channel], bias_[channel]),
+        scale_sum(static_cast<float>(own[1]), tokens.y, scales_[channel], bias_[channel]));
+  }
+
+ private:
+  const float2* token_scales_;
+  float scales_[2];
+  float bias_[2];
+};
+
 template <int Tokens>
 class Stager {
  public:
@@ -32,9 +67,7 @@ class Stager {
   __device__ void stage(const Sum (&sums)[Tokens / 2],
                         const EpilogueTerms<kPersistentChannels, Tokens>& terms, Send send) {
     const int lane = threadIdx.x % kWarpSize;
-    const int channel = threadIdx.x / kWarpSize * 16 + lane / 4;
-    const float scales[] = {terms.channel_scales[channel], terms.channel_scales[channel + 8]};
-    const float bias[] = {terms.bias[channel], terms.bias[channel + 8]};
+    const SumScaler<Tokens> scaler(terms);
     // Lanes 0-7 and 8-15 address the two halves of a warp's channels; 16-31 the next 8 tokens.
     const int piece = threadIdx.x / kWarpSize % 4 * 2 + lane / 8 % 2;
     const int lane_offset = (lane / 16 * 8 + lane % 8) * 128 + (piece ^ (lane % 8)) * 16;
@@ -49,12 +82,7 @@ class Stager {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int fragment = (pass * kPassTokens + row) / 8 + i / 2;
-          const float2 token_scales =
-              reinterpret_cast<const float2*>(terms.token_scales)[4 * fragment + lane % 4];
-          const Sum* pair = sums + 4 * fragment + i % 2 * 2;
-          pairs[i] = ptx::pack_pair<Half>(
-              scale_sum(static_cast<float>(pair[0]), token_scales.x, scales[i % 2], bias[i % 2]),
-              scale_sum(static_cast<float>(pair[1]), token_scales.y, scales[i % 2], bias[i % 2]));
+          pairs[i] = scaler.template pair<Half>(sums, fragment, i % 2);
         }
         ptx::store_transposed(buffer + row * 128 + lane_offset, pairs);
       }
@@ -72,6 +100,7 @@ template <int Tokens>
 class TileWriter {
  public:
   using Target = CUtensorMap;
+  static constexpr bool kInterleaves = false;
 
   __device__ TileWriter(const Target& map, const Matmul&, char* staging, int warpgroup)
       : map_(map), stager_(staging, warpgroup), warpgroup_(warpgroup) {}
@@ -85,7 +114,7 @@ class TileWriter {
       ptx::publish_to_tma();
       finish();  // frees the other buffer for the next pass
       ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
-      if (leads()) {
+      if (leads_warpgroup()) {
 #pragma unroll
         for (int row = 0; row < pass_tokens<Tokens>(pass); row += kStoreTokens) {
           ptx::store_tile(buffer + row * kSwizzleBytes, map_,
@@ -97,14 +126,9 @@ class TileWriter {
     });
   }
 
-  __device__ void finish() const {
-    if (leads()) ptx::await_store_reads();
-    __syncwarp();
-  }
+  __device__ static void finish() { await_warpgroup_stores(); }
 
  private:
-  __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
-
   const CUtensorMap& map_;
   Stager<Tokens> stager_;
   int warpgroup_;
@@ -121,6 +145,7 @@ template <int Tokens>
 class AddingWriter {
  public:
   using Target = AddedTerms;
+  static constexpr bool kInterleaves = false;
 
   __device__ AddingWriter(const Target& target, const Matmul& problem, char* staging, int warpgroup)
       : target_(target), problem_(problem), stager_(staging, warpgroup), warpgroup_(warpgroup) {}

@@ -23,6 +23,16 @@ __device__ inline void load_tile(void* shared, const CUtensorMap& map, int row, 
       : "memory");
 }
 
+// With the map of interleaved_tile_map. `row` counts the rows as they land, and 16 divides it.
+__device__ inline void load_interleaved_tile(void* shared, const CUtensorMap& map, int row,
+                                             int column, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %5, %5, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row / 16), "r"(landed.address()), "r"(0)
+      : "memory");
+}
+
 // For data that nobody reads again, whose lines L2 should give up first.
 __device__ inline void stream_tile(void* shared, const CUtensorMap& map, int row, int column,
                                    Barrier& landed) {

@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-from torch.nn import functional
 
 import op_reference as reference
 from narrowbit import ops
@@ -73,10 +72,7 @@ def activate(op, draw):
     kind, code = draw.pick("silu", "gelu_tanh"), draw.pick(None, None, torch.int8, FP8)
 
     def check(tokens):
-        function = (
-            functional.silu if kind == "silu" else partial(functional.gelu, approximate="tanh")
-        )
-        exact = function(x.double()) * (1 if times is None else times.double())
+        exact = reference.activation(x.double(), kind) * (1 if times is None else times.double())
         exact = exact if prefix is None else torch.cat([prefix.double(), exact], -1)
         assert_tokens(tokens, exact, x.dtype, code)
 

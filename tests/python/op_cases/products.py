@@ -9,7 +9,14 @@ import op_reference as reference
 from narrowbit import ops
 from op_cases.case import Case, cases_of, rows
 from op_cases.quantizers import scale_shape
-from op_reference import FP8, assert_close_product, assert_same_bits, decode, sum_error_of
+from op_reference import (
+    FP8,
+    assert_close_product,
+    assert_same_bits,
+    assert_tokens,
+    decode,
+    sum_error_of,
+)
 
 
 def sizes(draw, step=1):
@@ -58,6 +65,26 @@ def scaled_matmul(op, draw):
 
     extras = {"weight_row_sums": sums, "residual": rows(residual), "gate": rows(gate)}
     return Case(partial(op, out_dtype=dtype), check, **operands, zero_points=zeros, **extras)
+
+
+@cases_of(ops, "gated_matmul")
+def gated_matmul(op, draw):
+    # int8, as an fp8 product has no one right rounding to activate.
+    (m, n, k), dtype = sizes(draw, 16), draw.dtype()
+    kind, code = draw.pick("silu", "gelu_tanh"), draw.pick(None, None, torch.int8, FP8)
+    operands = {
+        "a": draw.codes(m, k, dtype=torch.int8),
+        "a_scales": draw.scales(*scale_shape(draw, m, k, False)),
+        "weight": draw.codes(n, k, dtype=torch.int8),
+        "weight_scales": draw.scales(*scale_shape(draw, n, k, False)),
+        "bias": draw.maybe(draw.gaussian(n, dtype=draw.dtype())),
+    }
+
+    def check(tokens):
+        gates, factors = reference.int8_matmul(**operands, dtype=dtype).double().chunk(2, -1)
+        assert_tokens(tokens, reference.activation(gates, kind) * factors, dtype, code)
+
+    return Case(partial(op, kind=kind, out_dtype=dtype, quantize=code), check, **operands)
 
 
 @cases_of(ops, "linear")

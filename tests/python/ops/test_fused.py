@@ -116,6 +116,35 @@ def test_a_residual_in_the_product(backend, codes, dtype, gate_shape):
             assert_same_bits(found, ops.add_gated(residual, product, gate))
 
 
+@pytest.mark.parametrize("codes", [torch.int8, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+def test_an_activation_in_the_product(backend, codes, dtype, kind):
+    # Hopper's four tiles again. Past a K of 1536 an fp8 sum's bits depend on its place in a tile.
+    large = [(2300, 3088, 512), (1100, 4112, 256), (770, 6160, 256), (2304, 3072, 1536)]
+    large += [(550, 2704, 1280), (260, 2064, 144), (1150, 3088, 512), (50, 28688, 256)]
+    for count, width, depth in [(3, 48, 64), *(large if backend == "cuda" else ())]:
+        input = torch.randn(2, count, depth, device=backend)
+        input[1, 1, 0] = torch.nan
+        weight = torch.randn(width, depth, device=backend) * 3 / depth**0.5
+        operands = *ops.quantize_per_token(input, codes), *ops.quantize_weight(weight, codes)
+        bias = torch.randn(width, device=backend)
+        gates, factors = ops.scaled_matmul(*operands, bias, out_dtype=dtype).chunk(2, -1)
+        for quantize in (None, codes):
+            found = ops.gated_matmul(*operands, bias, kind=kind, out_dtype=dtype, quantize=quantize)
+            expected = ops.activate(gates, kind, times=factors, quantize=quantize)
+            assert_same_bits(found.values, expected.values)
+            if quantize is not None:
+                assert_same_bits(found.scales, expected.scales)
+
+
+@pytest.mark.parametrize("rows", [0, 17, 24, 65552])
+def test_a_gated_weight_needs_two_halves_of_whole_chunks(device, rows):
+    a, weight = (ops.quantize_per_token(torch.ones(n, 16, device=device)) for n in (2, rows))
+    with pytest.raises(ValueError, match=r"gated_matmul: `weight`.* multiple of 16, up to 65536"):
+        ops.gated_matmul(*a, *weight)
+
+
 def test_no_tokens(device):
     input = torch.zeros(2, 0, 16, device=device)
     total, (codes, scales) = ops.normalize(input, "rms", 1e-6, branch=input, quantize=FP8)

@@ -125,6 +125,11 @@ PRODUCTS = {
     "long with a residual": lambda x: ops.scaled_matmul(
         *ops.quantize_per_token(x[:, :128]), *weight_for(x, COLUMNS, 128, torch.int8), residual=x
     ),
+    "long and gated": lambda x: ops.gated_matmul(
+        *ops.quantize_per_token(x[:, :128]),
+        *weight_for(x, 2 * COLUMNS, 128, torch.int8),
+        quantize=FP8,
+    ),
     "long 4-bit": lambda x: ops.linear_4bit(x[:, :128], four_bit_weight_for(x, COLUMNS, 128)),
     "long experts": lambda x: ops.grouped_matmul(x[:, :128], None, *experts_for(x, COLUMNS, 128)),
     "8-bit weight": lambda x: (

@@ -200,7 +200,7 @@ def test_empty_and_leading_dimensions(backend, mode):
 
 
 @pytest.mark.parametrize("m", [16, 2048])
-@pytest.mark.parametrize("k", [4096, 14336])
+@pytest.mark.parametrize("k", [3072, 4096, 14336])
 @pytest.mark.parametrize(("mean", "weight_mean"), [(0, 0), (1, 0), (4, 0), (1, 0.1)])
 def test_fp8_sums_err_far_less_than_quantization(cuda, m, k, mean, weight_mean):
     x = torch.randn(m, k, device=cuda) + mean

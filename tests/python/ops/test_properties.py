@@ -39,7 +39,8 @@ def leave_nans_behind(case):
         if tensor.is_floating_point():
             tensors[name] = tensor.new_empty(tensor.shape)
             bits(tensors[name]).fill_(-1)
-    case.call(**tensors)
+    with GuardedAllocations(expects_any=False):  # initcheck takes TMA's stores for no writes
+        case.call(**tensors)
 
 
 def check_among_guards(case, seed, attempt):
@@ -80,8 +81,7 @@ def test_no_tokens(device, name):
 
 def writes_past_its_output(x):
     out = x.new_empty(x.shape).copy_(x)
-    if out.storage_offset():  # not in the call on NaNs, which has no guards
-        out.as_strided((1,), (1,), out.storage_offset() + len(x)).zero_()
+    out.as_strided((1,), (1,), out.storage_offset() + len(x)).zero_()
     return out
 
 

@@ -61,8 +61,8 @@ def test_a_large_4_bit_weight_is_never_dequantized_whole(scheme, count, device, 
     monkeypatch.setattr("narrowbit._optimize.projection._LARGE_WEIGHT", _WIDTH * max(_SIZES))
     layers = make_layers([scheme] * 3, device=device)
     projection = Projection(*layers)
-    assert products(projection, layers, tokens=64) == 1
-    assert products(projection, layers, tokens=65) == count
+    assert products(projection, layers, tokens=48) == 1
+    assert products(projection, layers, tokens=49) == count
 
 
 @pytest.mark.parametrize(

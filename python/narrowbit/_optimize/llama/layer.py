@@ -183,9 +183,7 @@ class FusedLayer(FusedBlock):
 
     def _feed_forward(self, hidden: Residual) -> Residual:
         stream, tokens = normalize(self._norms[1], hidden, self._gate_up.quantize)
-        gate, up = self._gate_up(tokens, self.dtype)
-        tokens = ops.activate(gate, self._activation, times=up, quantize=self._down.quantize)
-        del gate, up  # the largest tensors of a prefill
+        tokens = self._gate_up.gated(tokens, self.dtype, self._activation, self._down.quantize)
         return _added(stream, self._down, tokens)
 
     def verify(self, layer: Any) -> float:
