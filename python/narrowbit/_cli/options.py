@@ -90,7 +90,7 @@ Text = Annotated[
     Path | None, option("text", "FILE", "The text to score.", TEXT, "the float model writes it")
 ]
 MaxTokens = Annotated[
-    int | None, option("max_tokens", "N", "The most tokens to score.", TEXT, "8192")
+    int | None, option("max_tokens", "N", "The most tokens to run; half are scored.", TEXT, "8192")
 ]
 Window = Annotated[int | None, option("window", "N", "The tokens in a window.", TEXT, "512")]
 MaxPplRatio = Annotated[
