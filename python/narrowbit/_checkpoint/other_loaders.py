@@ -23,7 +23,11 @@ def warnings(layout: Layout, method: str) -> Iterator[str]:
 
 
 def _transformers_reads_experts(layout: Layout, method: str) -> bool:
-    """It decodes experts to floats, and expects all of them in FP8 per channel, or packed alike."""
+    """It decodes experts to floats, and expects all of them in FP8 per channel, or packed alike.
+
+    It raises for int8, fp8-block and nf4, and decodes several packed schemes as the first. Float
+    experts beside integer layers are filled at random by 5.17, and raise in 5.27.
+    """
     schemes = {own for layer, own in layout.quantized.items() if ".experts." in layer.names[0]}
     if method != "compressed-tensors":
         return not schemes

@@ -67,6 +67,7 @@ def _group(scheme: Scheme, targets: list[str], has_conv1d: bool) -> dict[str, An
         arguments[spelling.CONV1D_KEY] = dict(spelling.CONV1D_MARK)
     return {
         "targets": targets,
+        # vLLM needs this in each group of a `mixed-precision` model.
         "format": spelling.PACKED_FORMAT if is_packed(scheme) else f"{kind}-quantized",
         "weights": arguments,
         "input_activations": inputs

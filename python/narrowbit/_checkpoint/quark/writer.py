@@ -56,7 +56,7 @@ def write(layout: Layout) -> dict[str, Any]:
         "kv_cache_quant_config": {},
         "softmax_quant_spec": None,
         "algo_config": None,
-        "export": {
+        "export": {  # vLLM needs it
             "weight_format": "real_quantized",
             "pack_method": "reorder",
             "kv_cache_group": [],
