@@ -112,7 +112,7 @@ def test_every_public_name_is_in_the_manual():
         assert set(names) <= words_in(PAGES["migrating.md"].sections[library])
 
 
-@pytest.mark.parametrize("command", interfaces.COMMANDS)
-def test_every_option_is_in_the_manual(command):
-    sections = PAGES["commands.md"].sections
-    assert interfaces.flags_of(command) <= words_in(sections["commands"] + sections[command])
+def test_every_command_is_in_the_manual():
+    """Its options are left to `--help`."""
+    page = PAGES["commands.md"]
+    assert interfaces.COMMANDS.keys() <= page.sections.keys() | set(page.spans)

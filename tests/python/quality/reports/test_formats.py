@@ -57,7 +57,7 @@ def test_the_manual_names_every_key(suite, tuned_case):
             for item in value:
                 yield from keys(item)
 
-    manual = Path(__file__).parents[4] / "docs" / "reports.md"
+    manual = Path(__file__).parents[4] / "docs" / "gate.md"
     content = strict_json(Report([*suite.cases, tuned_case]))
     assert set(keys(content)) - set(re.findall(r"`(\w+)`", manual.read_text())) == set()
 
