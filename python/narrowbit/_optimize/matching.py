@@ -12,6 +12,8 @@ from narrowbit._nn import QuantizedLinear
 from narrowbit.ops._arguments import FLOAT_DTYPES, dtype_name
 
 IS_SUSPENDED = ContextVar("narrowbit_fusing_is_suspended", default=False)
+# transformers leaves the first in place, idle, after one call that asked for hidden states.
+_HARMLESS_HOOKS = ("output_capturing_hook", "keeping_tokens_hook")
 
 
 class MismatchError(Exception):
@@ -69,9 +71,8 @@ def require_plain(block: nn.Module) -> None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """transformers leaves its own in place, idle, after one call that asked for hidden states."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+    return any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in hooks)
 
 
 def require_linear(layer: Any) -> None:

@@ -101,6 +101,35 @@ def test_a_call_goes_on_from_transformers_cache(kind, device):
     assert relative_error(torch.cat(parts, 1), plain(ids).logits) < 1e-5
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("scheme", [None, "int8", "nf4"])
+@pytest.mark.parametrize(("kept", "computed"), [(0, 12), (1, 1), (5, 5), (20, 12), ([0, 7], 12)])
+def test_the_last_layer_computes_only_the_tokens_that_are_kept(scheme, kept, computed, device):
+    plain, optimized = pair(scheme=scheme, device=device, dtype=torch.bfloat16)
+    narrowbit.optimize(optimized)  # a second time
+    kept = torch.tensor(kept, device=device) if isinstance(kept, list) else kept
+    ids, caches = token_ids(3, 12, device=device), []
+
+    def logits(model):
+        caches.append(transformers.DynamicCache(config=model.config))
+        return model(ids, None, None, caches[-1], logits_to_keep=kept).logits
+
+    with counting(method="_feed_forward") as calls:
+        assert_agree(*map(logits, (optimized, plain, exact_copy(plain))))
+    assert [call.args[1].stream.shape[1] for call in calls.call_args_list] == [12, computed]
+    assert_agree(*(cache.layers[-1].values for cache in caches))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("part", ["model", "model.norm", "model.layers.1"])
+def test_a_hook_sees_the_tokens_that_are_not_kept(part):
+    _, optimized = pair()
+    seen = []
+    optimized.get_submodule(part).register_forward_hook(lambda *call: seen.append(call[2][0]))
+    optimized(token_ids(1, 12), logits_to_keep=1)
+    assert [hidden.shape[-2] for hidden in seen] == [12]
+
+
 def test_hidden_states_and_gradients_come_from_the_original():
     plain, optimized = pair()
     ids = token_ids()

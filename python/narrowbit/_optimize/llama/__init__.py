@@ -9,7 +9,7 @@ from narrowbit._optimize.block import fuse
 from narrowbit._optimize.llama import generation  # noqa: F401  (puts its loop in place)
 from narrowbit._optimize.llama.architectures import is_known
 from narrowbit._optimize.llama.layer import FusedLayer
-from narrowbit._optimize.llama.stack import StackForward, stack_forward
+from narrowbit._optimize.llama.stack import StackForward, keeping_tokens_hook, stack_forward
 from narrowbit._optimize.matching import MismatchError, has_hooks, has_own_forward, require
 from narrowbit._optimize.report import Report
 from narrowbit.ops._arguments import dtype_name
@@ -23,6 +23,10 @@ def optimize(model: nn.Module, cache_dtype: torch.dtype | None) -> Report:
     report = Report()
     for name, stack in stacks.items():
         report.add(_optimize(stack, cache_dtype if is_fp8 else None), f"{name}." if name else "")
+    for part in model.modules():
+        is_headed = is_known(part, "ForCausalLM") and stack_forward(part.model) is not None
+        if is_headed and keeping_tokens_hook not in part._forward_pre_hooks.values():
+            part.register_forward_pre_hook(keeping_tokens_hook, with_kwargs=True)
     return report
 
 

@@ -70,7 +70,7 @@ class Decoder:
         )
         store = self._step.begin(self._layers, setup, visible, max_length and max_length - 1)
         inputs = {"attention_mask": mask, "position_ids": positions, "use_cache": False}
-        hidden = self._stack.run(self._layers, store, prompt, **inputs, return_dict=True)[0]
+        hidden = self._stack.run(self._layers, store, 1, prompt, **inputs, return_dict=True)[0]
         like = hidden.new_empty(0)
         self._rotations = rotations(base.rotary_emb, like, positions[:, -1:])
         return self._head(hidden[:, -1])

@@ -108,9 +108,13 @@ class FusedLayer(FusedBlock):
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Any = None,
         store: Any = None,
+        kept_tokens: int = 0,
         **options: Any,
     ) -> Residual:
-        """Takes the original's keywords. A `store` for keys and values replaces the cache."""
+        """Takes the original's keywords. A `store` for keys and values replaces the cache.
+
+        With `kept_tokens`, the result has only that many of the last tokens.
+        """
         attention = self._attention
         cache = options.pop("cache" if self._is_renamed else "past_key_values", None)
         stream, (query, key, value) = self._project(hidden)
@@ -122,8 +126,10 @@ class FusedLayer(FusedBlock):
         attended = self.attention_function()(
             attention, query, key, value, attention_mask, **options
         )[0]
-        tokens = self._out.prepared(attended.reshape(*stream.shape[:-1], -1))
-        return self._feed_forward(_added(stream, self._out, tokens))
+        attended = attended.reshape(*stream.shape[:-1], -1)
+        if kept_tokens:
+            stream, attended = stream[:, -kept_tokens:], attended[:, -kept_tokens:]
+        return self._feed_forward(_added(stream, self._out, self._out.prepared(attended)))
 
     def decode(
         self, hidden: Residual, cache: LayerCache, at: Position, window: int | None

@@ -36,12 +36,12 @@ class StackForward:
         self.cache_dtype = cache_dtype
         self.idle_steps: list[Step] = []
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *arguments: Any, kept_tokens: int = 0, **options: Any) -> Any:
         model = self._model()
         is_recorded = any(options.get(name, getattr(model.config, name)) for name in _RECORDED)
         if not is_plain_call() or is_recorded or torch.is_grad_enabled():
             return type(model).forward(model, *arguments, **options)
-        return self.run(model.layers, None, *arguments, **options)
+        return self.run(model.layers, None, kept_tokens, *arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StackForward, (self._model(), self.cache_dtype)
@@ -63,13 +63,28 @@ class StackForward:
         model = self._model()
         return [_fused(layer) or layer for layer in model.layers][: model.config.num_hidden_layers]
 
-    def run(self, layers: Iterable[Any], store: Any, /, *arguments: Any, **options: Any) -> Any:
-        """With a `store` for their keys and values, all of `layers` have to be fused."""
+    def run(
+        self,
+        layers: Iterable[Any],
+        store: Any,
+        kept_tokens: int,
+        /,
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
+        """With a `store` for their keys and values, all of `layers` have to be fused.
+
+        Unless `kept_tokens` is 0, the result may have only that many of the last tokens.
+        """
         model = self._model()
+        last = model.config.num_hidden_layers - 1 if _is_plain_norm(model.norm) else None
         stand_in = object.__new__(type(model))
         vars(stand_in).update(
             vars(model),
-            layers=[functools.partial(_run_layer, layer, store) for layer in layers],
+            layers=[
+                functools.partial(_run_layer, layer, store, kept_tokens if index == last else 0)
+                for index, layer in enumerate(layers)
+            ],
             norm=self.final_norm,
         )
         return type(model).forward(stand_in, *arguments, **options)
@@ -78,8 +93,7 @@ class StackForward:
         norm = self._model().norm
         if isinstance(hidden, Tensor):
             return cast(Tensor, norm(hidden))
-        is_plain = is_known(norm, "RMSNorm") and not (has_hooks(norm) or has_own_forward(norm))
-        if not (is_plain and _is_beside(hidden.stream, norm.weight)):
+        if not (_is_plain_norm(norm) and _is_beside(hidden.stream, norm.weight)):
             return cast(Tensor, norm(hidden.total()))
         return cast(Tensor, normalize(norm, hidden, None)[1][0])
 
@@ -87,6 +101,21 @@ class StackForward:
 def stack_forward(model: object) -> StackForward | None:
     forward = getattr(model, "__dict__", {}).get("forward")
     return forward if isinstance(forward, StackForward) else None
+
+
+def keeping_tokens_hook(model: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """Tells the stack how many tokens the head will take, if nothing else can see the others."""
+    kept, stack = options.get("logits_to_keep"), model.model
+    if not is_plain_call() or type(kept) is not int or kept <= 0 or "labels" in options:
+        return None
+    is_watched = has_hooks(model) or has_own_forward(model) or has_hooks(stack)
+    if is_watched or not is_known(model, "ForCausalLM") or stack_forward(stack) is None:
+        return None
+    return arguments, options | {"kept_tokens": kept}
+
+
+def _is_plain_norm(norm: nn.Module) -> bool:
+    return is_known(norm, "RMSNorm") and not (has_hooks(norm) or has_own_forward(norm))
 
 
 def _fused(layer: nn.Module) -> FusedLayer | None:
@@ -98,13 +127,15 @@ def _fused(layer: nn.Module) -> FusedLayer | None:
         return cast(FusedLayer | None, forward.form())
 
 
-def _run_layer(layer: Any, store: Any, hidden: Residual | Tensor, **options: Any) -> Any:
+def _run_layer(
+    layer: Any, store: Any, kept_tokens: int, hidden: Residual | Tensor, **options: Any
+) -> Any:
     if isinstance(hidden, Tensor):
         hidden = Residual(hidden.contiguous())
     # A layer is looked at only now, while a GPU works on the last one.
     fused = layer if isinstance(layer, FusedLayer) else _fused(layer)
     if fused is not None and _is_beside(hidden.stream, fused):
-        return fused(hidden, store=store, **options)
+        return fused(hidden, store=store, kept_tokens=kept_tokens, **options)
     if isinstance(layer, FusedLayer):
         raise ValueError(
             f"generate: the embeddings are {hidden.stream.dtype} on {hidden.stream.device}, "
