@@ -25,7 +25,13 @@ struct Halves {
   int chunks[2];
 
   __device__ void load(const void* row, DType dtype, HeadValues& values) const {
-    load_chunk(row, dtype, chunks[0], values[0]), load_chunk(row, dtype, chunks[1], values[1]);
+    const auto read_as = [&]<class Stored>(Stored) {
+      const Chunk<Stored>* all = chunks_of<Stored>(row);
+      const Chunk<Stored> both[] = {all[chunks[0]], all[chunks[1]]};
+      both[0].decode(values[0]), both[1].decode(values[1]);
+    };
+    if (dtype == DType::BFloat16) return read_as(BFloat16{});
+    dtype == DType::Float16 ? read_as(Float16{}) : read_as(Float32{});
   }
 };
 

@@ -1,6 +1,6 @@
 // The main loop of a consumer warpgroup for each pair of 8-bit formats. `multiply` drains `blocks`
-// stages (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens, which start
-// at 0.
+// stages (at least one) into `sums`, the warpgroup's 64 channels by the tile's tokens. They must
+// start at 0 unless the product `kOverwrites` them.
 #pragma once
 
 #include <cstdint>
@@ -32,9 +32,9 @@ __device__ void start_stage(Ring& ring, int warpgroup, Sums& sums, bool accumula
 
 // Keeps one stage's MMAs in flight while the next are issued.
 template <class Code, class Ring, class Sums>
-__device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums) {
+__device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums, bool accumulate) {
   ptx::pin(sums);
-  start_stage<Code>(ring, warpgroup, sums, true);
+  start_stage<Code>(ring, warpgroup, sums, accumulate);
   int running = ring.advance();
 #pragma unroll 1
   for (int block = 1; block < blocks; ++block) {
@@ -51,11 +51,12 @@ __device__ void multiply_codes(Ring& ring, int warpgroup, int blocks, Sums& sums
 struct Int8Product {
   using Sum = std::int32_t;
   static constexpr StageShape kStage = eight_bit_stage(1, false);
+  static constexpr bool kOverwrites = true;
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
                                   Sum (&sums)[Count]) {
-    multiply_codes<Int8>(ring, warpgroup, blocks, sums);
+    multiply_codes<Int8>(ring, warpgroup, blocks, sums, false);
   }
 };
 
@@ -65,25 +66,25 @@ struct Int8Product {
 struct Fp8Product {
   using Sum = float;
   static constexpr StageShape kStage = eight_bit_stage(1, false);
+  static constexpr bool kOverwrites = true;
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan& plan,
                                   Sum (&sums)[Count]) {
-    std::uint32_t totals[Count / 2] = {};
-    // The warpgroups are two stages apart, so the tensor cores always have one to serve.
-    int run = larger(plan.promotion_blocks + 1 - 2 * warpgroup, 1);
-    for (bool is_first = true;; is_first = false, run = plan.promotion_blocks) {
+    // Returns whether blocks are left. One block alone is not worth a promotion.
+    const auto multiply_run = [&](int run, bool accumulate) {
       if (blocks <= run + 1) run = blocks;
-      multiply_codes<Fp8>(ring, warpgroup, run, sums);
-      blocks -= run;
-      if (blocks == 0) break;
-      if (is_first) {
+      multiply_codes<Fp8>(ring, warpgroup, run, sums, accumulate);
+      return (blocks -= run) > 0;
+    };
+    // The warpgroups are two stages apart, so the tensor cores always have one to serve.
+    if (!multiply_run(larger(plan.promotion_blocks + 1 - 2 * warpgroup, 1), false)) return;
+    std::uint32_t totals[Count / 2];
 #pragma unroll
-        for (int i = 0; i < Count; i += 2) start_total(totals[i / 2], sums[i], sums[i + 1]);
-      } else {
+    for (int i = 0; i < Count; i += 2) start_total(totals[i / 2], sums[i], sums[i + 1]);
+    while (multiply_run(plan.promotion_blocks, true)) {
 #pragma unroll
-        for (int i = 0; i < Count; i += 2) promote(totals[i / 2], sums[i], sums[i + 1]);
-      }
+      for (int i = 0; i < Count; i += 2) promote(totals[i / 2], sums[i], sums[i + 1]);
     }
 #pragma unroll
     for (int i = 0; i < Count; i += 2) {
@@ -118,6 +119,7 @@ struct Fp8Product {
 struct Fp8BlockProduct {
   using Sum = float;
   static constexpr StageShape kStage = eight_bit_stage(1, true);
+  static constexpr bool kOverwrites = false;
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
@@ -154,6 +156,7 @@ template <class Half, class Code>
 struct WeightOnlyProduct {
   using Sum = float;
   static constexpr StageShape kStage = eight_bit_stage(2, false);
+  static constexpr bool kOverwrites = false;
 
   // Of the 16 codes of `step`, the MMA wants numbers 2t, 2t + 1, 2t + 8 and 2t + 9 in lane t of 4.
   __device__ static std::uint32_t read_codes(const char* weights, int row, int step) {

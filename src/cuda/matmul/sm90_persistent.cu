@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         header.terms_drained.wait(terms_phase ^= 1);
         header.terms.template load<Writer::kInterleaves>(problem, origin, threadIdx.x % kWarpSize,
                                                          kWarpSize);
+        if (threadIdx.x % kWarpSize == 0) header.origin = origin;
         header.terms_filled.arrive();
         Writer::prefetch(target, problem, origin);
       });
@@ -69,11 +70,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     ptx::take_registers<232>();
     Writer writer(target, problem, staging, warp / 4);
-    for_each_tile<Tokens>(problem, plan, [&](TileOrigin origin) {
-      typename Operands::Sum sums[Tokens / 2] = {};
+    // The tensor cores would wait for the divisions that find a tile's origin.
+    for_each_tile<Tokens>(problem, plan, [&](TileOrigin) {
+      typename Operands::Sum sums[Tokens / 2];
+      if constexpr (!Operands::kOverwrites) {
+#pragma unroll
+        for (auto& sum : sums) sum = 0;
+      }
       Operands::multiply(ring, warp / 4, blocks, plan, sums);
       header.terms_filled.wait(terms_phase);
       terms_phase ^= 1;
+      const TileOrigin origin = header.origin;
       if (problem.out.dtype == DType::Float16) {
         writer.template write<Float16>(sums, header.terms, origin);
       } else {

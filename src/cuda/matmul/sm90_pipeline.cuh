@@ -48,6 +48,7 @@ __device__ TileOrigin within_tokens(const Matmul& problem, TileOrigin origin) {
 template <int Channels, int Tokens>
 struct Header {
   EpilogueTerms<Channels, Tokens> terms;
+  TileOrigin origin;  // of the terms
   ptx::Barrier filled[kSm90MaxStages];
   ptx::Barrier drained[kSm90MaxStages];
   ptx::Barrier terms_filled;
