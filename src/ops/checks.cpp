@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "formats/arithmetic.hpp"
+#include "ops/overlap.hpp"
 
 namespace narrowbit::ops {
 namespace {
@@ -131,10 +132,8 @@ Argument Argument::apart_from(const Argument& other) const {
   const auto [begin, end] = bytes(view_);
   const auto [other_begin, other_end] = bytes(other.view_);
   if (larger(begin, other_begin) >= smaller(end, other_end)) return *this;
-  // Two padded views of one buffer may use each other's gaps.
-  const bool both_padded =
-      extent(view_) > view_.numel() && extent(other.view_) > other.view_.numel();
-  if (both_padded && begin != other_begin) return *this;
+  // Two views of one buffer may use each other's gaps.
+  if (!share_a_byte(view_, other.view_)) return *this;
   fail("memory in common with " + quoted(other.name_), "its own");
 }
 

@@ -9,6 +9,7 @@ target_sources(narrowbit PRIVATE
   src/ops/heads.cpp
   src/ops/matmul.cpp
   src/ops/operands.cpp
+  src/ops/overlap.cpp
   src/ops/quantize_blocks.cpp
   src/ops/quantize_rows.cpp
   src/ops/rounding.cpp

@@ -27,7 +27,8 @@ void accumulate_squared_error(const Context& context, const TensorView& candidat
   const Argument candidate = call("candidate", candidate_view).dtype(ops::kFloats).rank(2);
   const Argument reference =
       call("reference", reference_view).dtype(ops::kFloats).shaped_like(candidate);
-  call("sums", sums).dtype(DType::Float64).shape({2}).contiguous();
+  const Argument totals = call("sums", sums).dtype(DType::Float64).shape({2}).contiguous();
+  totals.apart_from(candidate).apart_from(reference);
   if (candidate->numel() == 0) return;
   const auto [rows, columns, values] = ops::as_matrix(candidate);
   ops::run(SquaredError{rows, columns, values, ops::as_matrix(reference).matrix,

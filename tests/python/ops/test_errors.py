@@ -112,6 +112,20 @@ def test_an_output_may_not_lie_on_the_smoothing_vector():
         ops.quantize_per_token(X, smoothing=smoothing, out=(X.to(torch.int8), smoothing[:4]))
 
 
+@pytest.mark.parametrize("start", [1, 255, 256, 384, 385, 512])
+def test_padded_views_may_interleave_but_not_overlap(start, device):
+    memory = torch.ones(5, 256, dtype=torch.float16, device=device)
+    x = memory[:4, :128]  # the first 256 bytes of each 512
+    codes = memory.view(torch.int8).as_strided((4, 128), (512, 1), start)
+    out = codes, torch.empty(4, device=device)
+    if start in (256, 384):
+        assert ops.quantize_per_token(x, out=out)[0].eq(127).all()
+    else:
+        with pytest.raises(ValueError, match="`codes` has memory in common with `input`"):
+            ops.quantize_per_token(x, out=out)
+    assert x.eq(1).all()
+
+
 def rotate_into(query=None, key=None, value=None, scales=None, sin=None):
     dtype = torch.float32 if scales is None else torch.float8_e4m3fn
     fresh = HEADS[0].clone(), HEADS[1].to(dtype, copy=True), HEADS[2].to(dtype, copy=True)
