@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,31 +15,38 @@ class Outcome:
     refusal: str = "the model never called it"  # the last reason to use PyTorch's
 
 
-# Of all threads, as torch.compile cannot trace a ContextVar.
-_outcomes: list[Outcome] = []
+class _Thread(threading.local):
+    """Not a ContextVar, which torch.compile cannot trace."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[Outcome] = []
+
+
+_thread = _Thread()
 
 
 @contextlib.contextmanager
 def forced() -> Iterator[Outcome]:
-    _outcomes.append(outcome := Outcome())
+    """Only in the calling thread, as others may be serving models meanwhile."""
+    _thread.outcomes.append(outcome := Outcome())
     try:
         yield outcome
     finally:
-        _outcomes.remove(outcome)
+        _thread.outcomes.remove(outcome)
 
 
 def is_forced() -> bool:
     path = os.environ.get(_VARIABLE)
     if path and path != "int8":
         raise ValueError(f"{_VARIABLE} is {path!r}, but needs to be int8 or unset")
-    return bool(path) or len(_outcomes) > 0
+    return bool(path) or len(_thread.outcomes) > 0
 
 
 def note_run() -> None:
-    for outcome in _outcomes:
+    for outcome in _thread.outcomes:
         outcome.has_run = True
 
 
 def note_refusal(reason: str) -> None:
-    for outcome in _outcomes:
+    for outcome in _thread.outcomes:
         outcome.refusal = reason

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -196,6 +197,29 @@ def test_forcing_reaches_a_compiled_graph(monkeypatch):
         assert outcome.has_run
     assert torch.equal(compiled(*given), usual)
     assert not torch.equal(usual, ops.attention(*given))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_forcing_stays_in_its_thread(monkeypatch, is_compiled):
+    monkeypatch.delenv("NARROWBIT_ATTENTION_PATH", raising=False)
+    torch.compiler.reset()
+    attend = narrowbit.attention
+    if is_compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="eager")
+    given = operands(9, 12, "cpu")
+
+    def attend_forced():
+        with forcing.forced() as own:
+            assert_same_bits(attend(*given), ops.attention(*given))
+        assert own.has_run
+
+    attend_forced()  # so that there is a graph which the other thread could take
+    with forcing.forced() as outcome, ThreadPoolExecutor(1) as other:
+        assert_same_bits(other.submit(attend, *given).result(), sdpa(*given))
+        other.submit(attend_forced).result()
+        assert vars(outcome) == vars(forcing.Outcome())
+        assert_same_bits(attend(*given), ops.attention(*given))
+    assert outcome.has_run
 
 
 def test_a_misspelt_path_is_refused(monkeypatch):
