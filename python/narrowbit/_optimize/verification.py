@@ -6,7 +6,8 @@ that are each one unit in the last place off. docs/optimize.md derives the facto
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,28 +40,40 @@ class Probes:
         return (tensor * (1 + size * signs)).to(tensor.dtype)
 
 
-def verify(original: Callable[..., Any], fused: Callable[..., Any], *inputs: Tensor) -> float:
+@contextmanager
+def probing(name: str) -> Iterator[None]:
+    """A block that cannot run the probe is left as it is."""
+    try:
+        with torch.no_grad():
+            yield
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise MismatchError(f"{name} failed: {cause}") from error
+
+
+def verify(
+    original: Callable[..., Any],
+    fused: Callable[..., Any],
+    *inputs: Tensor,
+    name: str = "the probe",
+) -> float:
     """Returns the error as a share of the tolerance, or raises `MismatchError`. Waits once.
 
     Both take `inputs`, of which the first has the block's dtype, and return one or more tensors.
     """
     probes = Probes(inputs[0].device, inputs[0].dtype)
-    try:
-        with torch.no_grad():
-            expected = _tensors(original(*inputs))
-            nudged = _tensors(original(*map(probes.nudged, inputs)))
-            actual = _tensors(fused(*inputs))
-    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise MismatchError(f"the probe failed: {cause}") from error
+    with probing(name):
+        expected = _tensors(original(*inputs))
+        nudged = _tensors(original(*map(probes.nudged, inputs)))
+        actual = _tensors(fused(*inputs))
     layouts = [[(each.shape, each.dtype) for each in result] for result in (expected, actual)]
     require(layouts[0] == layouts[1], "it disagrees with the original on its output's type")
     norms = [_norms(*results) for results in zip(expected, nudged, actual, strict=True)]
     worst = 0.0
     for size, noise, distance in torch.stack(norms).tolist():
         tolerance = _NUDGES * noise + _OUTPUT_ROUNDINGS * torch.finfo(probes.dtype).eps * size
-        require(math.isfinite(tolerance), "its output for the probe is not finite")
-        require(distance <= tolerance, "it disagrees with the original on the probe")
+        require(math.isfinite(tolerance), f"its output for {name} is not finite")
+        require(distance <= tolerance, f"it disagrees with the original on {name}")
         worst = max(worst, distance and distance / tolerance)
     return worst
 

@@ -4,12 +4,15 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import narrowbit
+from narrowbit import ops
 from narrowbit._nn import SCHEMES
 from narrowbit._optimize import optimize_with_report
 from narrowbit._optimize.llama.layer import FusedLayer
@@ -191,6 +194,51 @@ def test_a_layer_that_disagrees_is_left(monkeypatch):
     with counting(FusedLayer, "__call__") as calls, torch.no_grad():
         model(token_ids())
     assert not calls.called
+
+
+FP8_CACHE = " with an FP8 cache"
+# The operation, the option that it is given wrongly, and how the reason ends.
+DECODING_FAULTS = {
+    "no mask": ("decode_attention", "mask", lambda _: None, ""),
+    "a longer window": ("decode_attention", "window", lambda window: window + 1, ""),
+    "another scale": ("decode_attention", "scale", lambda scale: 2 * scale, ""),
+    "another place": ("rotate_heads", "start", lambda start: start - 1, ""),
+    "scales read swapped": ("decode_attention", "cache_scales", lambda x: x[::-1], FP8_CACHE),
+    "scales written swapped": ("rotate_heads", "cache_scales", lambda x: x[::-1], FP8_CACHE),
+}
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), [(None, torch.float32), ("int8", torch.bfloat16)])
+@pytest.mark.parametrize("fault", DECODING_FAULTS)
+def test_a_layer_that_disagrees_only_in_decoding_is_left(monkeypatch, fault, scheme, dtype, device):
+    operation, option, spoil, ending = DECODING_FAULTS[fault]
+    sound = getattr(ops, operation)
+
+    def damaged(*arguments, **options):
+        if options.get(option) is not None:
+            options[option] = spoil(options[option])
+        return sound(*arguments, **options)
+
+    model, _ = pair(scheme=scheme, device=device, dtype=dtype)
+    monkeypatch.setattr(ops, operation, damaged)
+    report = optimize_with_report(model)
+    why = f"it disagrees with the original on the decoding probe{ending}"
+    assert (report.fused, list(report.left.values())) == ([], [why, why])
+
+
+def test_a_layer_that_cannot_decode_is_left(monkeypatch):
+    monkeypatch.setattr(ops, "decode_attention", mock.Mock(side_effect=RuntimeError("no kernel")))
+    left = optimize_with_report(tiny_model()).left
+    assert set(left.values()) == {"the decoding probe failed: no kernel"}
+
+
+def test_a_users_attention_is_no_reason_to_leave_a_layer(monkeypatch):
+    def doubled(*arguments, **options):
+        return 2 * ALL_ATTENTION_FUNCTIONS["sdpa"](*arguments, **options)[0], None
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "doubled", doubled)
+    _, optimized = pair(attn_implementation="doubled")
+    assert optimized.model.layers[0].self_attn.config._attn_implementation == "doubled"
 
 
 def test_a_cache_is_fp8_or_of_the_models_dtype():

@@ -12,6 +12,7 @@ from narrowbit import ops
 from narrowbit._optimize.block import FusedBlock
 from narrowbit._optimize.llama.architectures import ACTIVATIONS, check_layer, head_norms
 from narrowbit._optimize.llama.cache import LayerCache, unused_slot
+from narrowbit._optimize.llama.probe import verify_decoding
 from narrowbit._optimize.projection import Projection
 from narrowbit._optimize.verification import STREAM_SCALE, Probes, verify
 
@@ -195,7 +196,15 @@ class FusedLayer(FusedBlock):
         def fused(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             return self(Residual(hidden), position_embeddings=(cos, sin)).total()
 
+        def decode(hidden: Tensor, cache: LayerCache, window: int, *at: Tensor) -> Tensor:
+            return self.decode(Residual(hidden), cache, Position(*at), window).total()
+
         probes = Probes(self.device, self.dtype)
         hidden = probes.normal(1, _PROBE_TOKENS, self.width, scale=STREAM_SCALE)
         angles = probes.normal(1, _PROBE_TOKENS, self.head_size // 2).repeat(1, 1, 2)
-        return verify(original, fused, hidden, angles.cos(), angles.sin())
+        return max(
+            verify(original, fused, hidden, angles.cos(), angles.sin()),
+            verify_decoding(
+                layer, self, decode, "cache" if self._is_renamed else "past_key_values"
+            ),
+        )
