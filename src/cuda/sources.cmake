@@ -47,6 +47,9 @@ set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(portable_code ${hopper_code} -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${portable_code}")
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_code}")
+# Their sums nearly fill the registers, and a spill costs a tenth of their speed.
+set_property(SOURCE src/cuda/matmul/sm90_persistent.cu src/cuda/matmul/sm90_split.cu
+  APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-local-memory-usage)
 target_compile_options(narrowbit PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xfatbin=-compress-all;-Xcompiler=-ffp-contract=off>")
 
