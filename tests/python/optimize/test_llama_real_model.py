@@ -9,6 +9,8 @@ import transformers
 
 import narrowbit
 from narrowbit import ops
+from narrowbit._optimize import optimize_with_report
+from narrowbit._optimize.verification import Probes
 from optimize.llama_support import counting, decoded_logits
 
 pytestmark = pytest.mark.hub
@@ -46,3 +48,16 @@ def test_the_kl_from_float_is_at_most_a_tenth_higher(device, tmp_path):
     report = narrowbit.gate(reference, model, text=tmp_path / "text.txt", window=64, max_tokens=128)
     assert report
     assert report.cases[0].settings["optimized"]
+
+
+def test_an_unlucky_probe_leaves_no_layer(monkeypatch):
+    """With this seed, a decoding probe of 8 rows left a sound layer."""
+    usual = Probes.__init__
+
+    def reseeded(self, *arguments):
+        usual(self, *arguments)
+        self._generator.manual_seed(7)
+
+    monkeypatch.setattr(Probes, "__init__", reseeded)
+    model = narrowbit.quantize(narrowbit.load(MODEL, dtype=torch.bfloat16), "fp8")
+    assert optimize_with_report(model).left == {}

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowbit._optimize.llama.cache import StaticCache
 from narrowbit._optimize.verification import STREAM_SCALE, Probes, probing, verify
 
-_BATCH = 8  # as many rows as the prompt's probe has, so that the scatter is as small
+_BATCH = 32  # with 8, chance alone took a trained layer in fp8 past the tolerance
 _CAPACITY = 16
 # Token 0 is outside the window, token 1 is padding, and the last is the new one.
 _LENGTH, _WINDOW, _PADDING = 8, 7, 1
