@@ -133,6 +133,16 @@ def test_a_hook_sees_the_tokens_that_are_not_kept(part):
     assert [hidden.shape[-2] for hidden in seen] == [12]
 
 
+@torch.no_grad()
+def test_a_forward_patched_into_the_class_sees_the_tokens_that_are_not_kept(monkeypatch):
+    def forward(self, input_ids, logits_to_keep=0, **options):
+        return self.model(input_ids, **options).last_hidden_state
+
+    _, optimized = pair()
+    monkeypatch.setattr(type(optimized), "forward", forward)
+    assert optimized(token_ids(1, 12), logits_to_keep=1).shape[1] == 12
+
+
 def test_hidden_states_and_gradients_come_from_the_original():
     plain, optimized = pair()
     ids = token_ids()

@@ -111,7 +111,8 @@ def keeping_tokens_hook(model: Any, arguments: Any, options: dict[str, Any]) -> 
     is_watched = has_hooks(model) or has_own_forward(model) or has_hooks(stack)
     if is_watched or not is_known(model, "ForCausalLM") or stack_forward(stack) is None:
         return None
-    return arguments, options | {"kept_tokens": kept}
+    is_patched = getattr(type(model).forward, "__module__", None) != type(model).__module__
+    return None if is_patched else (arguments, options | {"kept_tokens": kept})
 
 
 def _is_plain_norm(norm: nn.Module) -> bool:
