@@ -101,6 +101,10 @@ def gated_matmul(
 ) -> Tokens:
     """`activate(gates, kind, times=factors)` of the two halves of `scaled_matmul`'s result."""
     check_tensor("gated_matmul", "a", a)
+    if a.dim() > 3:
+        raise ValueError(
+            f"gated_matmul: `a` has shape {list(a.shape)}, but needs 1 to 3 dimensions"
+        )
     check_tensor("gated_matmul", "weight", weight, 2)
     refuse_gradients("gated_matmul", a_scales=a_scales, weight_scales=weight_scales, bias=bias)
     is_gelu = bool(choice("gated_matmul", "kind", kind, _ACTIVATIONS))

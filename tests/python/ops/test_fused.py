@@ -145,6 +145,12 @@ def test_a_gated_weight_needs_two_halves_of_whole_chunks(device, rows):
         ops.gated_matmul(*a, *weight)
 
 
+def test_a_gated_product_names_an_input_of_four_dimensions():
+    a, weight = (ops.quantize_per_token(torch.ones(shape)) for shape in [(1, 2, 3, 16), (16, 16)])
+    with pytest.raises(ValueError, match=r"`a` has shape \[1, 2, 3, 16\], but needs 1 to 3 dim"):
+        ops.gated_matmul(*a, *weight)
+
+
 def test_no_tokens(device):
     input = torch.zeros(2, 0, 16, device=device)
     total, (codes, scales) = ops.normalize(input, "rms", 1e-6, branch=input, quantize=FP8)

@@ -30,6 +30,13 @@ def through_a_shift(x, code):
     return ops.normalize(torch.zeros_like(x), "rms", 1e-6, shift=x, quantize=code)[1]
 
 
+def through_a_bias(x, code):
+    """The product is zero, and SiLU leaves a gate of 32 as it is."""
+    a, weight = (ops.quantize_per_token(0 * ones(x, rows, 16), code) for rows in (1, 32))
+    bias = torch.cat([32 * ones(x, 16), x[0].float() / 32])
+    return ops.gated_matmul(*a, *weight, bias, out_dtype=torch.float32, quantize=code)
+
+
 def through_one_key(x, code):
     cache = x[:, None, None]
     return ops.decode_attention(x[:, None], cache, cache, ones(x, 1).long(), quantize=code)
@@ -54,6 +61,7 @@ QUANTIZERS = {
     "per block": lambda x, code: ops.quantize_weight(x, code, "block"),
     "topk": lambda x, code: ops.quantize_topk(x, ones(x, 1, 16), first_expert(x), code),
     "activate": through_a_prefix,
+    "gated_matmul": through_a_bias,
     "normalize": through_a_shift,
     "decode_attention": through_one_key,
     "pertoken_quant": lambda x, code: aiter.pertoken_quant(x, quant_dtype=code),
