@@ -34,8 +34,8 @@ class Probes:
         empty = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
         return empty.normal_(std=scale, generator=self._generator)
 
-    def nudged(self, tensor: Tensor) -> Tensor:
-        size = max(torch.finfo(self.dtype).eps, _SMALLEST_NUDGE)
+    def nudged(self, tensor: Tensor, least: float) -> Tensor:
+        size = max(torch.finfo(self.dtype).eps, least)
         signs = self.normal(*tensor.shape, dtype=torch.float32).sign_()
         return (tensor * (1 + size * signs)).to(tensor.dtype)
 
@@ -56,6 +56,7 @@ def verify(
     fused: Callable[..., Any],
     *inputs: Tensor,
     name: str = "the probe",
+    least_nudge: float = _SMALLEST_NUDGE,
 ) -> float:
     """Returns the error as a share of the tolerance, or raises `MismatchError`. Waits once.
 
@@ -64,7 +65,7 @@ def verify(
     probes = Probes(inputs[0].device, inputs[0].dtype)
     with probing(name):
         expected = _tensors(original(*inputs))
-        nudged = _tensors(original(*map(probes.nudged, inputs)))
+        nudged = _tensors(original(*(probes.nudged(each, least_nudge) for each in inputs)))
         actual = _tensors(fused(*inputs))
     layouts = [[(each.shape, each.dtype) for each in result] for result in (expected, actual)]
     require(layouts[0] == layouts[1], "it disagrees with the original on its output's type")

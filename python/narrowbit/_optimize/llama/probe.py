@@ -14,6 +14,8 @@ _CAPACITY = 16
 # Token 0 is outside the window, token 1 is padding, and the last is the new one.
 _LENGTH, _WINDOW, _PADDING = 8, 7, 1
 _SEEN = slice(_PADDING + 1, None)
+# fp16's own spacing flips so few codes of FP8 activations that the tolerance would be a lottery.
+_NUDGE = 2.0**-8
 _FP8 = torch.float8_e4m3fn
 
 
@@ -43,8 +45,8 @@ def verify_decoding(layer: Any, fused: Any, decode: Callable[..., Tensor], keywo
             cache.update(keys, values, 0)
             out = decode(hidden[:, 0], cache.layers[0], _WINDOW, cos, sin, start, length, mask)
             stored = [part[:, :, _SEEN] for part in cache.layers[0].read(_LENGTH, dtype)]
-        found = out[:, None], *stored
-        return verify(original, lambda *_: found, hidden, cos, sin, *stored, name=name)
+        inputs, found = (hidden, cos, sin, *stored), (out[:, None], *stored)
+        return verify(original, lambda *_: found, *inputs, name=name, least_nudge=_NUDGE)
 
     return max(
         verify_with(dtype, 0, "the decoding probe"),
