@@ -21,8 +21,8 @@ bool persistent_supports(const Matmul& problem) {
          problem.n % 8 == 0 && tma_can_address(problem.out, problem.m, problem.n);
 }
 
-// Promoting every 1536 values of K costs a few percent, and keeps the tensor cores' error under a
-// tenth of the quantization error; see docs/operations.md.
+// Promoting about every 1536 values of K costs a few percent, and keeps the tensor cores' error
+// under a tenth of the quantization error; see docs/operations.md.
 constexpr int kPromotionBlocks = 12;
 // Deeper rings were no faster.
 constexpr int kUsefulStages = 10;

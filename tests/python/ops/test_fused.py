@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from narrowbit import ops
-from op_reference import FLOATS, FP8, assert_rounded_once, assert_same_bits
+from op_reference import FLOATS, FP8, assert_rounded_once, assert_same_bits, decode
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # Between them, every number of chunks that a thread takes, with and without idle threads.
@@ -136,6 +136,18 @@ def test_an_activation_in_the_product(backend, codes, dtype, kind):
             assert_same_bits(found.values, expected.values)
             if quantize is not None:
                 assert_same_bits(found.scales, expected.scales)
+
+
+@pytest.mark.parametrize("depth", [1664, 4096])
+def test_long_fp8_sums_are_gated(cuda, depth):
+    a = ops.quantize_per_token(torch.randn(1100, depth, device=cuda), FP8)
+    weight = ops.quantize_weight(torch.randn(4112, depth, device=cuda) / depth**0.5, FP8)
+    gates, factors = (decode(*a) @ decode(*weight).T).chunk(2, -1)
+    exact = torch.nn.functional.silu(gates) * factors
+    found = ops.gated_matmul(*a, *weight, out_dtype=torch.float16).values
+    # A tenth of the error that quantizing to fp8 makes, in each token and in each channel.
+    for axis in (0, 1):
+        assert ((found - exact).norm(dim=axis) < 0.004 * exact.norm(dim=axis)).all()
 
 
 @pytest.mark.parametrize("rows", [0, 17, 24, 65552])

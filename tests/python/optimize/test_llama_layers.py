@@ -1,6 +1,7 @@
 """The fused layers, in the ordinary call and in decoding, against the model as it was."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -135,6 +136,7 @@ def test_a_hook_sees_the_tokens_that_are_not_kept(part):
 
 @torch.no_grad()
 def test_a_forward_patched_into_the_class_sees_the_tokens_that_are_not_kept(monkeypatch):
+    @functools.wraps(transformers.LlamaForCausalLM.forward)
     def forward(self, input_ids, logits_to_keep=0, **options):
         return self.model(input_ids, **options).last_hidden_state
 

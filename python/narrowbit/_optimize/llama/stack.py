@@ -111,8 +111,14 @@ def keeping_tokens_hook(model: Any, arguments: Any, options: dict[str, Any]) -> 
     is_watched = has_hooks(model) or has_own_forward(model) or has_hooks(stack)
     if is_watched or not is_known(model, "ForCausalLM") or stack_forward(stack) is None:
         return None
-    is_patched = getattr(type(model).forward, "__module__", None) != type(model).__module__
-    return None if is_patched else (arguments, options | {"kept_tokens": kept})
+    return (arguments, options | {"kept_tokens": kept}) if _is_stock(type(model).forward) else None
+
+
+def _is_stock(method: Any) -> bool:
+    """By where it and all that it wraps were written, which `functools.wraps` does not copy."""
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    inner = getattr(method, "__wrapped__", None)
+    return home.startswith("transformers.") and (inner is None or _is_stock(inner))
 
 
 def _is_plain_norm(norm: nn.Module) -> bool:
