@@ -120,6 +120,7 @@ struct Fp8BlockProduct {
   using Sum = float;
   static constexpr StageShape kStage = eight_bit_stage(1, true);
   static constexpr bool kOverwrites = false;
+  static constexpr int kTurnBarrier = 3;  // the kernels use those before it
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
@@ -130,7 +131,11 @@ struct Fp8BlockProduct {
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       ptx::pin(partial);
+      // The second warpgroup starts after the first, so that one scales while the other multiplies.
+      const bool takes_turns = Ring::kConsumerWarps == 8;
+      if (takes_turns && warpgroup == 1) ptx::sync_threads(kTurnBarrier, 2 * kWarpgroupSize);
       start_stage<Fp8>(ring, warpgroup, partial, false);
+      if (takes_turns && warpgroup == 0) ptx::sync_threads(kTurnBarrier, 2 * kWarpgroupSize);
       const float channel_scales[] = {ring.channel_scales()[channel],
                                       ring.channel_scales()[channel + 8]};
       float2 token_scales[Count / 4];
