@@ -4,8 +4,8 @@
 #
 #   scripts/gpu-check.sh WHEEL [RESULTS_FOLDER] [all|tests|sanitizers|bench]
 #
-# The host needs narrowbit's dependencies, pytest and pytest-timeout; with pytest-xdist it runs
-# JOBS tests at once.
+# The host needs narrowbit's dependencies, pytest 8.2 or newer and pytest-timeout. It runs JOBS
+# sanitizers at once, and with pytest-xdist as many tests.
 # NARROWBIT_EMBEDDING_MODEL, a folder holding all-MiniLM-L6-v2, adds the test on a trained model.
 set -euo pipefail
 
@@ -30,27 +30,38 @@ from narrowbit._library import native
 info = native.cuda_info()
 raise SystemExit(None if info["devices"] else "no usable GPU: " + info["problem"])'
 
+jobs=${JOBS:-$((($(nproc) + 1) / 2))}
 pytest=("$python" -m pytest -q --timeout 300 -p no:cacheprovider)
-if "$python" -c 'import xdist' 2>/dev/null; then
-  pytest+=(-n "${JOBS:-$((($(nproc) + 1) / 2))}" --dist worksteal)
-fi
 
 if [[ $part =~ all|tests ]]; then
   options=(-m 'not hub')
   if [[ -n ${NARROWBIT_EMBEDDING_MODEL:-} ]]; then options=(-k 'not hub or embedding'); fi
+  if "$python" -c 'import xdist' 2>/dev/null; then options+=(-n "$jobs" --dist worksteal); fi
   OMP_NUM_THREADS=2 "${pytest[@]}" "${options[@]}" 2>&1 | tee "$results/tests.log"
 fi
 
-if [[ $part =~ all|sanitizers ]]; then
-  for tool in memcheck racecheck initcheck; do
-    options=(--tool "$tool" --error-exitcode 1 --target-processes all --show-backtrace device)
-    # initcheck has to see what PyTorch's kernels write.
-    if [[ $tool != initcheck ]]; then options+=(--kernel-name kns=narrowbit); fi
+# Each share of the tests has a sanitizer of its own, since one that serves all is far slower.
+sanitize() {
+  local tool=$1 share failed=0 running=()
+  local options=(--tool "$tool" --error-exitcode 1 --show-backtrace no)
+  # initcheck has to see what PyTorch's kernels write.
+  if [[ $tool != initcheck ]]; then options+=(--kernel-name kns=narrowbit); fi
+  for share in "$site"/share-??; do
     # PyTorch's cache would hide where one tensor ends and the next begins.
-    OMP_NUM_THREADS=2 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer "${options[@]}" \
-      "${pytest[@]}" tests/python/ops/test_properties.py \
-      -k 'test_random_calls and cuda and ops.' 2>&1 | tee "$results/$tool.log"
+    OMP_NUM_THREADS=2 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+      compute-sanitizer "${options[@]}" "${pytest[@]}" "@$share" >"$share.log" 2>&1 &
+    running+=($!)
   done
+  for share in "${running[@]}"; do wait "$share" || failed=1; done
+  cat "$site"/share-??.log | tee "$results/$tool.log"
+  return $failed
+}
+
+if [[ $part =~ all|sanitizers ]]; then
+  "${pytest[@]}" --collect-only tests/python/ops/test_properties.py \
+    -k 'test_random_calls and cuda and ops.' | grep :: |
+    split --number="r/$jobs" --elide-empty-files - "$site/share-"
+  for tool in racecheck initcheck memcheck; do sanitize "$tool"; done
 fi
 
 if [[ $part =~ all|bench ]]; then
