@@ -34,6 +34,13 @@ def has_own_forward(module: nn.Module) -> bool:
     return not (is_bound and getattr(own, "__func__", None) is type(module).forward)
 
 
+def stand_in(module: nn.Module, **changes: Any) -> Any:
+    """Shares the module's parts, but for `changes`, for its class's forward to run on."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), **changes)
+    return other
+
+
 def classes_of(kind: type) -> list[type]:
     """Those that can say what a module computes."""
     return [base for base in kind.__mro__ if base not in (nn.Module, object)]

@@ -70,8 +70,9 @@ class Projection:
         self, input: Input, dtype: torch.dtype, kind: Any, quantize: torch.dtype | None
     ) -> Input:
         """`ops.activate` of two layers' outputs, which one product of codes does as it ends."""
-        (codes, scales), whole = input, self._products[0].whole()
-        if scales is None or whole is None or self.sizes[0] != self.sizes[1]:
+        codes, scales = input
+        are_halves = self.sizes[0] == self.sizes[1]
+        if scales is None or not are_halves or not (whole := self._products[0].whole()):
             gates, factors = self(input, dtype)
             return ops.activate(gates, kind, times=factors, quantize=quantize)
         operands = codes, scales, *_coded(whole)

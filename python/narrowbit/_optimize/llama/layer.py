@@ -80,7 +80,8 @@ class FusedLayer(FusedBlock):
         self.head_size: int = attention.head_dim
         self.key_heads = self._qkv.sizes[1] // self.head_size
         # transformers renamed the argument, and gave the cache the call's keywords.
-        self._is_renamed = "cache" in inspect.signature(type(attention).forward).parameters
+        is_renamed = "cache" in inspect.signature(type(attention).forward).parameters
+        self.cache_keyword = "cache" if is_renamed else "past_key_values"
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         """A layer is called by itself for the sake of hooks or gradients, so as it always was."""
@@ -117,7 +118,7 @@ class FusedLayer(FusedBlock):
         With `kept_tokens`, the result has only that many of the last tokens.
         """
         attention = self._attention
-        cache = options.pop("cache" if self._is_renamed else "past_key_values", None)
+        cache = options.pop(self.cache_keyword, None)
         stream, (query, key, value) = self._project(hidden)
         cache = cache if store is None else store
         key, value = self._rotate_and_store(query, key, value, position_embeddings, cache, options)
@@ -174,7 +175,7 @@ class FusedLayer(FusedBlock):
         if self._rotates or self._head_norms:
             self._rotate(query, key, None, *angles, out=(query, key, None))
         if cache is not None:
-            extras = {"kwargs": options} if self._is_renamed else {}
+            extras = {"kwargs": options} if self.cache_keyword == "cache" else {}
             key, value = cache.update(key, value, self.index, **extras)
         return key, value
 
@@ -208,7 +209,5 @@ class FusedLayer(FusedBlock):
         angles = probes.normal(1, _PROBE_TOKENS, self.head_size // 2).repeat(1, 1, 2)
         return max(
             verify(original, fused, hidden, angles.cos(), angles.sin()),
-            verify_decoding(
-                layer, self, decode, "cache" if self._is_renamed else "past_key_values"
-            ),
+            verify_decoding(layer, self, decode),
         )

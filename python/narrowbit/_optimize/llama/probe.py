@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowbit._optimize.llama.cache import StaticCache
+from narrowbit._optimize.matching import stand_in
 from narrowbit._optimize.verification import STREAM_SCALE, Probes, probing, verify
 
 _BATCH = 32  # with 8, chance alone took a trained layer in fp8 past the tolerance
@@ -19,11 +20,8 @@ _NUDGE = 2.0**-8
 _FP8 = torch.float8_e4m3fn
 
 
-def verify_decoding(layer: Any, fused: Any, decode: Callable[..., Tensor], keyword: str) -> float:
-    """`decode` takes the input, a cache, a window and the fields of a `Position`.
-
-    `keyword` is the original's name for its cache.
-    """
+def verify_decoding(layer: Any, fused: Any, decode: Callable[..., Tensor]) -> float:
+    """`decode` takes the input, a cache, a window and the fields of a `Position`."""
     device, dtype, heads = fused.device, fused.dtype, (fused.key_heads, fused.head_size)
     probes = Probes(device, dtype)
     hidden = probes.normal(_BATCH, 1, fused.width, scale=STREAM_SCALE)
@@ -37,7 +35,7 @@ def verify_decoding(layer: Any, fused: Any, decode: Callable[..., Tensor], keywo
     def verify_with(cache_dtype: torch.dtype, rounding: float, name: str) -> float:
         def original(hidden: Tensor, cos: Tensor, sin: Tensor, *stored: Tensor) -> Any:
             store = _Store((keys[:, :, _SEEN], values[:, :, _SEEN]), stored, rounding)
-            options = {"position_embeddings": (cos, sin), keyword: store}
+            options = {"position_embeddings": (cos, sin), fused.cache_keyword: store}
             return type(layer).forward(reference, hidden, **options), *store.held
 
         with probing(name):
@@ -84,11 +82,5 @@ class _SdpaConfig:
 
 def _with_sdpa(layer: Any) -> Any:
     """Decoding stands in for ordinary attention only. The model's may be 8-bit, or a user's own."""
-    attention = _stand_in(layer.self_attn, config=_SdpaConfig(layer.self_attn.config))
-    return _stand_in(layer, self_attn=attention)
-
-
-def _stand_in(module: Any, **changes: Any) -> Any:
-    stand_in = object.__new__(type(module))
-    vars(stand_in).update(vars(module), **changes)
-    return stand_in
+    attention = stand_in(layer.self_attn, config=_SdpaConfig(layer.self_attn.config))
+    return stand_in(layer, self_attn=attention)

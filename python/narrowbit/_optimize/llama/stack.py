@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from narrowbit._optimize.block import fused_forward
 from narrowbit._optimize.llama.architectures import is_known
 from narrowbit._optimize.llama.layer import FusedLayer, Residual, normalize
-from narrowbit._optimize.matching import has_hooks, has_own_forward, is_plain_call
+from narrowbit._optimize.matching import has_hooks, has_own_forward, is_plain_call, stand_in
 
 if TYPE_CHECKING:
     from narrowbit._optimize.llama.step import Step
@@ -78,16 +78,12 @@ class StackForward:
         """
         model = self._model()
         last = model.config.num_hidden_layers - 1 if _is_plain_norm(model.norm) else None
-        stand_in = object.__new__(type(model))
-        vars(stand_in).update(
-            vars(model),
-            layers=[
-                functools.partial(_run_layer, layer, store, kept_tokens if index == last else 0)
-                for index, layer in enumerate(layers)
-            ],
-            norm=self.final_norm,
-        )
-        return type(model).forward(stand_in, *arguments, **options)
+        calls = [
+            functools.partial(_run_layer, layer, store, kept_tokens if index == last else 0)
+            for index, layer in enumerate(layers)
+        ]
+        fused = stand_in(model, layers=calls, norm=self.final_norm)
+        return type(model).forward(fused, *arguments, **options)
 
     def final_norm(self, hidden: Residual | Tensor) -> Tensor:
         norm = self._model().norm
