@@ -145,6 +145,20 @@ def test_a_forward_patched_into_the_class_sees_the_tokens_that_are_not_kept(monk
     assert optimized(token_ids(1, 12), logits_to_keep=1).shape[1] == 12
 
 
+@torch.no_grad()
+def test_a_forward_patched_into_the_stack_sees_the_tokens_that_are_not_kept(monkeypatch):
+    stock = transformers.LlamaModel.forward
+
+    def pooling(self, *arguments, **options):
+        output = stock(self, *arguments, **options)
+        output.last_hidden_state = output.last_hidden_state.mean(1, keepdim=True)
+        return output
+
+    models, ids = pair(), token_ids(1, 12)
+    monkeypatch.setattr(transformers.LlamaModel, "forward", pooling)
+    assert relative_error(*(model(ids, logits_to_keep=1).logits for model in models)) < 1e-5
+
+
 def test_hidden_states_and_gradients_come_from_the_original():
     plain, optimized = pair()
     ids = token_ids()

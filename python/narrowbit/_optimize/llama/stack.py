@@ -77,7 +77,8 @@ class StackForward:
         Unless `kept_tokens` is 0, the result may have only that many of the last tokens.
         """
         model = self._model()
-        last = model.config.num_hidden_layers - 1 if _is_plain_norm(model.norm) else None
+        may_drop = _is_plain_norm(model.norm) and _is_stock(type(model).forward)
+        last = model.config.num_hidden_layers - 1 if may_drop else None
         calls = [
             functools.partial(_run_layer, layer, store, kept_tokens if index == last else 0)
             for index, layer in enumerate(layers)
