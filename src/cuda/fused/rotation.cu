@@ -25,13 +25,11 @@ struct Halves {
   int chunks[2];
 
   __device__ void load(const void* row, DType dtype, HeadValues& values) const {
-    const auto read_as = [&]<class Stored>(Stored) {
+    with_format(dtype, [&]<class Stored>(Stored) {
       const Chunk<Stored>* all = chunks_of<Stored>(row);
       const Chunk<Stored> both[] = {all[chunks[0]], all[chunks[1]]};
       both[0].decode(values[0]), both[1].decode(values[1]);
-    };
-    if (dtype == DType::BFloat16) return read_as(BFloat16{});
-    dtype == DType::Float16 ? read_as(Float16{}) : read_as(Float32{});
+    });
   }
 };
 

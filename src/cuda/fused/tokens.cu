@@ -32,11 +32,9 @@ class Unpacked {
   __device__ void apply(const RowOperand& operand, TokenPlace place, Step step) {
     if (operand.data == nullptr) return;
     const void* source = operand.row(place);
-    const auto read_as = [&]<class Stored>(Stored) {
+    with_format(operand.dtype, [&]<class Stored>(Stored) {
       combine([&](int i) { return chunks_of<Stored>(source)[row_.chunk(i)]; }, step);
-    };
-    if (operand.dtype == DType::BFloat16) return read_as(BFloat16{});
-    operand.dtype == DType::Float16 ? read_as(Float16{}) : read_as(Float32{});
+    });
   }
 
   template <class Step>

@@ -58,11 +58,4 @@ void dispatch_half(DType dtype, Body body) {
   dtype == DType::Float16 ? body(Float16{}) : body(BFloat16{});
 }
 
-// The device's counterpart of dispatch_float.
-template <class Body>
-__device__ void with_format(DType dtype, Body body) {
-  if (dtype == DType::BFloat16) return body(BFloat16{});
-  dtype == DType::Float16 ? body(Float16{}) : body(Float32{});
-}
-
 }  // namespace narrowbit::cuda

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/plan.hpp"
@@ -22,21 +23,25 @@ struct DecodeTables {
 static_assert(sizeof(DecodeTables) == kDecodeTableBytes);
 inline constexpr unsigned kEntryBytes = sizeof DecodeTables::pairs[0];
 
+inline constexpr int kWindowUnits = 4;
+
+// Row g's in the low half, and row g + 8's in the high one.
+struct Factors {
+  std::uint32_t scales;
+  std::uint32_t negated_zero_points;
+};
+
 template <class Half, bool ZeroPoints>
 class FourBitDecoder {
  public:
-  // Row g's in the low half, and row g + 8's in the high one.
-  struct Factors {
-    std::uint32_t scales;
-    std::uint32_t negated_zero_points;
-  };
-
   __device__ FourBitDecoder(const Matmul& problem, DecodeTables& tables)
       : problem_(problem),
         tables_(tables),
         lane_pairs_(ptx::kept(ptx::shared_address(&tables.pairs[0][threadIdx.x % kWarpSize]))),
         lane_row_(ptx::kept(threadIdx.x % kWarpSize / 4)),
-        unit_shift_(problem.four_bit.block_shift > 5 && problem.k % 64 == 0 ? 1 : 0),
+        unit_shift_(smaller(problem.four_bit.block_shift - 5, problem.k % 128 == 0  ? 2
+                                                              : problem.k % 64 == 0 ? 1
+                                                                                    : 0)),
         lane_chunk_(ptx::kept(threadIdx.x % 4 << unit_shift_)) {}
 
   // The tables are ready after these two, a wait for the copies, and a barrier.
@@ -68,8 +73,14 @@ class FourBitDecoder {
   }
 
   // Scales are read a window ahead of their use. A window has four units, one for each lane of a
-  // quad, and a unit has two chunks where they are sure to share a scale.
-  __device__ int window_chunks() const { return 4 << unit_shift_; }
+  // quad, and a unit has as many chunks, up to four, as are sure to share a scale. `body` gets that
+  // count as a constant, since a loop that does not know it repeats shuffles, and is 4% slower.
+  template <class Body>
+  __device__ void with_unit_chunks(Body body) const {
+    if (unit_shift_ == 2) return body(std::integral_constant<int, 4>{});
+    if (unit_shift_ == 1) return body(std::integral_constant<int, 2>{});
+    body(std::integral_constant<int, 1>{});
+  }
 
   // Starts to read the window at this place. What lies outside the weight repeats its edge.
   __device__ void fetch_window(int first_row, int first_chunk) {
@@ -135,9 +146,8 @@ class FourBitDecoder {
     }
   }
 
-  // `chunk` counts from the start of this window, or of an earlier one.
-  __device__ Factors factors(int chunk) const {
-    const int unit = chunk >> unit_shift_;
+  // `unit` counts from the start of this window, or of an earlier one.
+  __device__ Factors factors(int unit) const {
     return {__shfl_sync(kWholeWarp, window_.scales, unit, 4),
             ZeroPoints ? __shfl_sync(kWholeWarp, window_.negated_zero_points, unit, 4) : 0};
   }

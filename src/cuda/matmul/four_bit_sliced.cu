@@ -111,9 +111,8 @@ struct TokenSlice {
 
 template <class Half, class Decoder, int Tokens>
 __device__ void multiply_chunk(const Decoder& decoder, const std::uint32_t (&words)[2],
-                               const TokenSlice<Tokens>& tokens, int chunk,
+                               Factors factors, const TokenSlice<Tokens>& tokens, int chunk,
                                float (&sums)[Tokens / 8][4]) {
-  const auto factors = decoder.factors(chunk);
 #pragma unroll
   for (int step = 0; step < 2; ++step) {
     std::uint32_t weights[4];
@@ -130,23 +129,25 @@ __device__ void multiply_chunk(const Decoder& decoder, const std::uint32_t (&wor
 
 // Meanwhile fetches the scales of `next`, the tile that follows. They are asked for ahead of the
 // weights that `take` asks for, which are needed later.
-template <class Half, class Decoder, int Tokens, class Take>
+template <class Half, int UnitChunks, class Decoder, int Tokens, class Take>
 __device__ void multiply_tile(Decoder& decoder, Take take, const TokenSlice<Tokens>& tokens,
                               Step tile, Step next, float (&sums)[Tokens / 8][4]) {
-  constexpr int kMiddle = kSliceChunks / 2;
-  const bool two_windows = decoder.window_chunks() == kMiddle;
-  decoder.enter_window();
-  decoder.fetch_window(
-      two_windows ? tile.channel : next.channel,
-      two_windows ? tile.slice * kSliceChunks + kMiddle : next.slice * kSliceChunks);
-  const TileCodes codes = take();
+  constexpr int kWindowChunks = kWindowUnits * UnitChunks;
+  TileCodes codes;
+  Factors factors;
 #pragma unroll
   for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
-    if (chunk == kMiddle && two_windows) {
+    if (chunk % kWindowChunks == 0) {
       decoder.enter_window();
-      decoder.fetch_window(next.channel, next.slice * kSliceChunks);
+      if (chunk + kWindowChunks < kSliceChunks) {
+        decoder.fetch_window(tile.channel, tile.slice * kSliceChunks + chunk + kWindowChunks);
+      } else {
+        decoder.fetch_window(next.channel, next.slice * kSliceChunks);
+      }
     }
-    multiply_chunk<Half>(decoder, codes.words[chunk], tokens, chunk, sums);
+    if (chunk == 0) codes = take();
+    if (chunk % UnitChunks == 0) factors = decoder.factors(chunk / UnitChunks);
+    multiply_chunk<Half>(decoder, codes.words[chunk], factors, tokens, chunk, sums);
   }
 }
 
@@ -229,24 +230,26 @@ __global__ void __launch_bounds__(kSlicedMaxWarps* kWarpSize, 1)
   for (int group = first_channel; group < end_channel; group += kSlicedChannels) {
     if (warp == 0) prefetch_bias(problem, group + threadIdx.x);
     float sums[kGroupTiles][Tokens / 8][4] = {};
+    decoder.with_unit_chunks([&]<int UnitChunks>(std::integral_constant<int, UnitChunks>) {
 #pragma unroll 1
-    for (int slice = warp; slice < slices; slice += warps) {
-      const Step next =
-          slice + warps < slices ? Step{group, slice + warps} : Step{group + kSlicedChannels, warp};
-      const Step second{group + kTileChannels, slice};
-      const bool has_second = second.channel < end_channel;
-      multiply_tile<Half>(
-          decoder, [&] { return ring.take(0, next); }, tokens, {group, slice},
-          has_second ? second : next, sums[0]);
-      if (has_second) {
-        multiply_tile<Half>(
-            decoder, [&] { return ring.take(1, next); }, tokens, second, next, sums[1]);
-      } else {
-        ptx::commit_copies();  // only the last group lacks one, so the slot has no more use
+      for (int slice = warp; slice < slices; slice += warps) {
+        const Step next = slice + warps < slices ? Step{group, slice + warps}
+                                                 : Step{group + kSlicedChannels, warp};
+        const Step second{group + kTileChannels, slice};
+        const bool has_second = second.channel < end_channel;
+        multiply_tile<Half, UnitChunks>(
+            decoder, [&] { return ring.take(0, next); }, tokens, {group, slice},
+            has_second ? second : next, sums[0]);
+        if (has_second) {
+          multiply_tile<Half, UnitChunks>(
+              decoder, [&] { return ring.take(1, next); }, tokens, second, next, sums[1]);
+        } else {
+          ptx::commit_copies();  // only the last group lacks one, so the slot has no more use
+        }
+        if (next.slice != slice && next.channel < end_channel)
+          tokens.load(problem, first_token, next.slice);
       }
-      if (next.slice != slice && next.channel < end_channel)
-        tokens.load(problem, first_token, next.slice);
-    }
+    });
 
     if (group != first_channel) __syncthreads();  // the last sums have been read
 #pragma unroll

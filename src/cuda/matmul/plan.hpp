@@ -33,11 +33,12 @@ struct MatmulPlan {
 
 inline constexpr int kStageDepth = 128;
 inline constexpr int kSm90SharedBytes = 227 * 1024;
+inline constexpr int kSm90CacheBytes = 50 << 20;
 inline constexpr int kSm90MaxStages = 16;
 inline constexpr int kSm90MaxSplits = 8;  // the largest portable cluster, and the most parts of K
 inline constexpr int kSm90HeaderBytes = 3072;    // barriers and epilogue terms
 inline constexpr int kSm90StagingBytes = 32768;  // the persistent kernel's output buffers
-inline constexpr int kSm90BlockScaleBytes = 1024;
+inline constexpr int kSm90BlockScaleBytes = 2048;
 inline constexpr int kSwizzleBytes = 128;
 
 inline constexpr int kChunkDepth = 32;  // the smallest block of 4-bit weights

@@ -1,11 +1,12 @@
-// Hopper's 4-bit product: the split kernel, with weights decoded in registers 64 at a time while
-// the MMAs of the previous 64 run.
+// Hopper's 4-bit product: the split kernel, with weights decoded in registers.
 #include <iterator>
 #include <stdexcept>
+#include <type_traits>
 #include <utility>
 
 #include "cuda/matmul/four_bit_decoder.cuh"
 #include "cuda/matmul/kernels.hpp"
+#include "cuda/matmul/sm90_decoding_loop.cuh"
 #include "cuda/matmul/sm90_split.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -14,13 +15,21 @@ namespace {
 
 constexpr int kStageChunks = kStageDepth / kChunkDepth;
 
-// wgmma takes K in order, so lane t of a quad needs byte t of every word, while ldmatrix gives it
-// word t. A product with a matrix of zeros and kEntryBytes moves the bytes across the lanes, and
-// makes addresses of them too.
-class EntryFinder {
+// Where a chunk of a row lies in a stage's swizzled weights.
+__device__ unsigned chunk_offset(unsigned row, unsigned chunk) {
+  return row * kFourBitStage.weight_bytes + (chunk ^ row / 2 % 4) * 16;
+}
+
+// wgmma takes K in order, so lane t of a quad needs byte t of every word. Each finder turns those
+// bytes of half a stage into the addresses of their entries in the table.
+
+// With few tokens shared memory is the limit, and ldmatrix reads it best, but gives lane t word t.
+// A product with a matrix of zeros and kEntryBytes moves the bytes across the lanes.
+class MmaFinder {
  public:
-  __device__ explicit EntryFinder(std::uint32_t first_entry) {
+  __device__ MmaFinder(std::uint32_t first_entry, int warp_row) {
     const unsigned lane = threadIdx.x % kWarpSize;
+    read_at_ = ptx::kept(chunk_offset(warp_row + lane % 16, lane / 16));
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const bool has_word = lane % 4 == 2 * step + lane / 4 % 2;
@@ -31,15 +40,54 @@ class EntryFinder {
     for (int i = 0; i < 4; ++i) starts_[i] = ptx::kept(first_entry ^ 4 * i);
   }
 
-  // For one half of a chunk: two entries of row g, then two of row g + 8.
-  __device__ void find(std::uint32_t top, std::uint32_t bottom, int step,
-                       std::uint32_t (&entries)[4]) const {
-    ptx::mma_bytes(entries, top, bottom, selectors_[step], starts_);
+  __device__ void find(const char* codes, int half, HalfStage& entries) const {
+    std::uint32_t words[4];
+    ptx::load_matrices(ptx::shared_address(codes) + (read_at_ ^ half * 32), words);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      std::uint32_t by_row[4];
+      ptx::mma_bytes(by_row, words[step / 2 * 2], words[step / 2 * 2 + 1], selectors_[step % 2],
+                     starts_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) entries[step][i % 2 * 2 + i / 2] = by_row[i];
+    }
   }
 
  private:
+  std::uint32_t read_at_;
   std::uint32_t selectors_[2];
   std::uint32_t starts_[4];
+};
+
+// With many tokens that product would queue behind the wgmmas, so each lane reads whole chunks.
+class BroadcastFinder {
+ public:
+  __device__ BroadcastFinder(std::uint32_t first_entry, int warp_row)
+      : read_at_(chunk_offset(warp_row + threadIdx.x % kWarpSize / 4, 0)),
+        selector_(kEntryBytes << 8 * (threadIdx.x % 4)),
+        first_entry_(first_entry) {}
+
+  __device__ void find(const char* codes, int half, HalfStage& entries) const {
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk) {
+#pragma unroll
+      for (int bottom = 0; bottom < 2; ++bottom) {
+        const char* rows = codes + 8 * bottom * kFourBitStage.weight_bytes;
+        const auto read =
+            *reinterpret_cast<const uint4*>(rows + (read_at_ ^ (2 * half + chunk) * 16));
+        const std::uint32_t words[] = {read.x, read.y, read.z, read.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          entries[2 * chunk + i / 2][i % 2 * 2 + bottom] =
+              __dp4a(words[i], selector_, first_entry_);
+      }
+    }
+  }
+
+ private:
+  std::uint32_t read_at_;
+  std::uint32_t selector_;
+  std::uint32_t first_entry_;
 };
 
 template <class Half, bool ZeroPoints>
@@ -49,76 +97,51 @@ class FourBitProduct {
   static constexpr StageShape kStage = kFourBitStage;
 
   __device__ FourBitProduct(const Matmul& problem, const ConsumerStart& start)
-      : decoder_(problem, *reinterpret_cast<DecodeTables*>(start.tables)),
-        finder_(decoder_.first_entry()),
-        consumers_(start.consumers),
-        first_row_(start.tile_channel + start.warp_row),
-        first_chunk_(start.block * kStageChunks) {
-    decoder_.copy_nested_table(consumers_);
-    decoder_.fetch_window(first_row_, first_chunk_);
-    decoder_.build_pairs(consumers_);
-    const unsigned lane = threadIdx.x % kWarpSize;
-    const unsigned row = start.warp_row + lane % 16;
-    read_at_ = ptx::kept(row * kStage.weight_bytes + (lane / 16 ^ row / 2 % 4) * 16);  // swizzled
+      : decoder_(problem, *reinterpret_cast<DecodeTables*>(start.tables)), start_(start) {
+    decoder_.copy_nested_table(start.consumers);
+    fetch_window(0);
+    decoder_.build_pairs(start.consumers);
   }
 
   template <class Ring, int Count>
   __device__ void multiply(Ring& ring, int /*warpgroup*/, int blocks, const MatmulPlan&,
                            Sum (&sums)[Count]) {
+    using Finder = std::conditional_t<(Ring::kTokens < 64), MmaFinder, BroadcastFinder>;
+    const Finder finder(decoder_.first_entry(), start_.warp_row);
     ptx::await_copies<0>();
-    ptx::sync_threads(1, consumers_);
-    std::uint32_t fragments[2][4][4];
-    int running = -1;
-    ptx::pin(sums);
-#pragma unroll 1
-    for (int chunk = 0; chunk < blocks * kStageChunks; chunk += kStageChunks) {
-      if ((chunk & (decoder_.window_chunks() - 1)) == 0) {
-        decoder_.enter_window();
-        decoder_.fetch_window(first_row_, first_chunk_ + chunk + decoder_.window_chunks());
-      }
-      ring.await_filled();
-      std::uint32_t words[2][4];
+    ptx::sync_threads(1, start_.consumers);
+    decoder_.with_unit_chunks([&]<int UnitChunks>(std::integral_constant<int, UnitChunks>) {
+      constexpr unsigned kWindowStages = kWindowUnits * UnitChunks / kStageChunks;
+      const auto turn_window = [&](unsigned block) {
+        if (block % kWindowStages == 0)
+          decoder_.enter_window(), fetch_window(block + kWindowStages);
+      };
+      Factors factors;
+      const auto decode = [&](unsigned block, int half, HalfStage& weights) {
+        HalfStage entries;
+        finder.find(ring.weights(), half, entries);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        ptx::load_matrices(ptx::shared_address(ring.weights()) + (read_at_ ^ half * 32),
-                           words[half]);
+        for (int step = 0; step < 4; ++step) {
+          const int chunk = 2 * half + step / 2;
+          if (step % 2 == 0 && chunk % UnitChunks == 0)
+            factors = decoder_.factors(block * (kStageChunks / UnitChunks) + chunk / UnitChunks);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        decode_two_chunks(words[half], chunk + 2 * half, fragments[half]);
-        start_half_stage<Half>(ring, half, fragments[half], sums);
-        if (half == 0 && running >= 0) ring.release(running);
-      }
-      running = ring.advance();
-    }
-    ptx::await_wgmmas<0>();
-    ptx::pin(sums);
-    ring.release(running);
+          for (int i = 0; i < 4; ++i)
+            weights[step][i] = decoder_.decode(entries[step][i], i % 2, factors);
+        }
+      };
+      multiply_decoded<Half>(ring, blocks, sums, turn_window, decode);
+    });
   }
 
  private:
-  __device__ void decode_two_chunks(const std::uint32_t (&words)[4], int first_chunk,
-                                    std::uint32_t (&fragments)[4][4]) const {
-#pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      const auto factors = decoder_.factors(first_chunk + chunk);
-#pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        std::uint32_t entries[4];
-        finder_.find(words[2 * chunk], words[2 * chunk + 1], step, entries);
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          fragments[2 * chunk + step][i % 2 * 2 + i / 2] =
-              decoder_.decode(entries[i], i / 2, factors);
-      }
-    }
+  __device__ void fetch_window(int block) {
+    decoder_.fetch_window(start_.tile_channel + start_.warp_row,
+                          (start_.block + block) * kStageChunks);
   }
 
   FourBitDecoder<Half, ZeroPoints> decoder_;
-  EntryFinder finder_;
-  int consumers_;
-  int first_row_;
-  int first_chunk_;
-  std::uint32_t read_at_;
+  ConsumerStart start_;
 };
 
 template <class Operands, std::size_t... Tile>

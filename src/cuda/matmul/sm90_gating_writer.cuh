@@ -11,6 +11,7 @@ inline constexpr int kGatedRowBytes = kWarpgroupChannels / 2 * 2;
 struct GatedTarget {
   CUtensorMap map;
   ActivationCurve curve;
+  bool streamed;  // as it would push the tokens out of L2
 };
 
 // Stores activation(gate) * factor, with the bits of `activate`. The weight's halves are
@@ -56,7 +57,7 @@ class GatingWriter {
     ptx::sync_threads(1 + warpgroup_, kWarpgroupSize);
     if (leads_warpgroup()) {
       ptx::store_tile(buffer_, target_.map, origin.token,
-                      (origin.channel + warpgroup_ * kWarpgroupChannels) / 2);
+                      (origin.channel + warpgroup_ * kWarpgroupChannels) / 2, target_.streamed);
     }
     __syncwarp();
   }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cuda/matmul/sm90_decoding_loop.cuh"
 #include "cuda/matmul/sm90_pipeline.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/sm90_wgmma.cuh"
@@ -120,7 +121,6 @@ struct Fp8BlockProduct {
   using Sum = float;
   static constexpr StageShape kStage = eight_bit_stage(1, true);
   static constexpr bool kOverwrites = false;
-  static constexpr int kTurnBarrier = 3;  // the kernels use those before it
 
   template <class Ring, int Count>
   __device__ static void multiply(Ring& ring, int warpgroup, int blocks, const MatmulPlan&,
@@ -131,11 +131,7 @@ struct Fp8BlockProduct {
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       ptx::pin(partial);
-      // The second warpgroup starts after the first, so that one scales while the other multiplies.
-      const bool takes_turns = Ring::kConsumerWarps == 8;
-      if (takes_turns && warpgroup == 1) ptx::sync_threads(kTurnBarrier, 2 * kWarpgroupSize);
       start_stage<Fp8>(ring, warpgroup, partial, false);
-      if (takes_turns && warpgroup == 0) ptx::sync_threads(kTurnBarrier, 2 * kWarpgroupSize);
       const float channel_scales[] = {ring.channel_scales()[channel],
                                       ring.channel_scales()[channel + 8]};
       float2 token_scales[Count / 4];
@@ -155,8 +151,6 @@ struct Fp8BlockProduct {
   }
 };
 
-// Weights are decoded to the tokens' 16-bit format in registers, half a stage at a time, while the
-// MMAs of the previous half run.
 template <class Half, class Code>
 struct WeightOnlyProduct {
   using Sum = float;
@@ -175,28 +169,16 @@ struct WeightOnlyProduct {
   __device__ static void multiply(Ring& ring, int /*warpgroup*/, int blocks, const MatmulPlan&,
                                   Sum (&sums)[Count]) {
     const int row = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
-    std::uint32_t fragments[2][4][4];
-    int running = -1;
-    ptx::pin(sums);
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      ring.await_filled();
+    const auto decode = [&](int /*block*/, int half, HalfStage& weights) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int step = 0; step < 4; ++step) {
-          ptx::decode_fragment<Code, Half>(read_codes(ring.weights(), row, 4 * half + step),
-                                           read_codes(ring.weights(), row + 8, 4 * half + step),
-                                           fragments[half][step]);
-        }
-        start_half_stage<Half>(ring, half, fragments[half], sums);
-        if (half == 0 && running >= 0) ring.release(running);
+      for (int step = 0; step < 4; ++step) {
+        ptx::decode_fragment<Code, Half>(read_codes(ring.weights(), row, 4 * half + step),
+                                         read_codes(ring.weights(), row + 8, 4 * half + step),
+                                         weights[step]);
       }
-      running = ring.advance();
-    }
-    ptx::await_wgmmas<0>();
-    ptx::pin(sums);
-    ring.release(running);
+    };
+    multiply_decoded<Half>(
+        ring, blocks, sums, [](int /*block*/) {}, decode);
   }
 };
 

@@ -104,9 +104,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, const Targ
                                                      hardware(queue.device).multiprocessors / 2);
     launch<sm90_persistent_matmul<Operands, Tokens, Writer<Tokens>>>(
         {dim3(2 * pairs), kThreads, shared_bytes(problem, plan), 2}, queue,
-        OperandMaps(problem, Operands::kStage, kChannels, Tokens, true,
-                    Writer<Tokens>::kInterleaves),
-        target, problem, plan);
+        OperandMaps(problem, plan, Writer<Tokens>::kInterleaves), target, problem, plan);
     return true;
   }
 }
@@ -151,7 +149,7 @@ void run_sm90_persistent(const GatedProduct& problem, const MatmulPlan& plan, Qu
                       out.columns};
   const GatedTarget target{
       swizzled_tile_map(floats, out.rows, out.columns, plan.tokens, kGatedRowBytes),
-      ActivationCurve(problem.activation)};
+      ActivationCurve(problem.activation), out.rows * out.columns * 2 > kSm90CacheBytes};
   launch_on_codes<GatingWriter>(problem.product, plan, target, queue);
 }
 

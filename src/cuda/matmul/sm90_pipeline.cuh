@@ -20,18 +20,22 @@ inline constexpr int kWarpgroupChannels = 64;
 struct OperandMaps {
   CUtensorMap weights;
   CUtensorMap tokens;
-  int token_rows;  // of one load
+  int token_rows;        // of one load
+  bool streams_weights;  // which only the tiles that run together read
 
   // TMA zero-fills a row more slowly than it reads one, so with few tokens only those are loaded.
   // The tile's other rows hold leftovers, which reach only sums that are never written.
-  OperandMaps(const Matmul& problem, StageShape stage, int channels, int tile_tokens, bool paired,
-              bool interleaved = false) {
-    const std::int64_t rows = smaller<std::int64_t>(problem.m, tile_tokens);
+  OperandMaps(const Matmul& problem, const MatmulPlan& plan, bool interleaved = false) {
+    const bool paired = plan.kernel == MatmulKernel::Sm90Persistent;
+    const std::int64_t rows = smaller<std::int64_t>(problem.m, plan.tokens);
     token_rows = paired ? round_up(ceil_div(rows, 2), 8) : rows;  // the swizzle repeats after 8
+    streams_weights = ceil_div(problem.m, plan.tokens) <= (paired ? plan.band_tiles : 1);
+    const StageShape stage = stage_shape(problem);
     const std::int64_t row_bytes = problem.k * stage.weight_bytes / kStageDepth;
-    weights = interleaved ? interleaved_tile_map(problem.weight, problem.n, row_bytes, channels)
-                          : swizzled_tile_map(problem.weight, problem.n, row_bytes, channels,
-                                              stage.weight_bytes);
+    weights = interleaved
+                  ? interleaved_tile_map(problem.weight, problem.n, row_bytes, plan.channels)
+                  : swizzled_tile_map(problem.weight, problem.n, row_bytes, plan.channels,
+                                      stage.weight_bytes);
     tokens = swizzled_tile_map(problem.a, problem.m, problem.k, token_rows);
   }
 
@@ -74,7 +78,7 @@ class Pipeline {
   static constexpr StageShape kStage = Operands::kStage;
   static constexpr int kStageBytes = kStage.bytes(Channels, Tokens);
   static_assert(sizeof(Header<Channels, Tokens>) <= kSm90HeaderBytes);
-  static_assert(!kStage.block_scales || (Channels + Tokens) * 4 <= kSm90BlockScaleBytes);
+  static_assert(!kStage.block_scales || 2 * (Channels + Tokens) * 4 <= kSm90BlockScaleBytes);
 
   // The ring is `stages` of those that start at `memory`, from `first_stage` on.
   __device__ Pipeline(Header<Channels, Tokens>& header, char* memory, int stages,
@@ -88,7 +92,8 @@ class Pipeline {
   __device__ void init_barriers() {
     for (int i = first_stage_; i < end_stage_; ++i) {
       header_.filled[i].init(1 + (kStage.block_scales ? kWarpSize : 0));
-      header_.drained[i].init(kConsumerWarps * (kReleasingLanes + (Paired ? 1 : 0)));
+      header_.drained[i].init(kConsumerWarps *
+                              ((Paired ? 2 : 1) + (frees_scales(i) ? kWarpSize : 0)));
     }
     if constexpr (Paired) {
       header_.terms_filled.init(kWarpSize);
@@ -102,7 +107,7 @@ class Pipeline {
     return weights() + Channels * kStage.weight_bytes + tile * Tokens * kSwizzleBytes;
   }
   __device__ float* channel_scales() const {
-    return reinterpret_cast<float*>(tokens(kStage.token_tiles));
+    return reinterpret_cast<float*>(tokens(kStage.token_tiles)) + phase_ * (Channels + Tokens);
   }
   __device__ float* token_scales() const { return channel_scales() + Channels; }
 
@@ -119,13 +124,10 @@ class Pipeline {
                               token_rows * kStage.token_tiles * kSwizzleBytes);
       if constexpr (Interleaved) {
         ptx::load_interleaved_tile(weights(), maps.weights, origin.channel,
-                                   block * kStage.weight_bytes, filled);
-      } else if (problem.m <= Tokens) {
-        ptx::stream_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes,
-                         filled);
+                                   block * kStage.weight_bytes, filled, maps.streams_weights);
       } else {
-        ptx::load_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes,
-                       filled);
+        ptx::load_tile(weights(), maps.weights, origin.channel, block * kStage.weight_bytes, filled,
+                       maps.streams_weights);
       }
 #pragma unroll
       for (int tile = 0; tile < kStage.token_tiles; ++tile) {
@@ -168,11 +170,8 @@ class Pipeline {
   // By each consumer warp.
   __device__ void release(int stage) {
     const int lane = threadIdx.x % kWarpSize;
-    if constexpr (kReleasingLanes > 1) {
-      header_.drained[stage].arrive();
-      if (Paired && lane == 0) header_.drained[stage].arrive_at_peer(blockIdx.x % 2 ^ 1);
-      __syncwarp();
-    } else if constexpr (Paired) {
+    if (frees_scales(stage)) header_.drained[stage].arrive();
+    if constexpr (Paired) {
       if (lane < 2) header_.drained[stage].arrive_at_peer(lane);
     } else {
       if (lane == 0) header_.drained[stage].arrive();
@@ -180,8 +179,11 @@ class Pipeline {
   }
 
  private:
-  // Each lane reads block scales by itself, and racecheck cannot follow that through another lane.
-  static constexpr int kReleasingLanes = kStage.block_scales ? kWarpSize : 1;
+  // Each lane reads block scales by itself, and so has to release them. Doing that at every stage
+  // costs a tenth of the speed, so a stage has two sets, and they are released once in a lap.
+  __device__ bool frees_scales(int stage) const {
+    return kStage.block_scales && stage == end_stage_ - 1;
+  }
 
   Header<Channels, Tokens>& header_;
   char* ring_;
@@ -190,20 +192,5 @@ class Pipeline {
   int stage_ = first_stage_;
   int phase_ = 0;
 };
-
-// Starts the MMAs of 64 weights that were decoded in registers, and waits for those before them.
-template <class Half, class Ring, class Sums>
-__device__ void start_half_stage(const Ring& ring, int half, std::uint32_t (&fragments)[4][4],
-                                 Sums& sums) {
-#pragma unroll
-  for (auto& fragment : fragments) ptx::pin(fragment);
-  const auto tokens = ptx::SharedTile::swizzled(ring.tokens(half));
-  ptx::begin_wgmmas();
-#pragma unroll
-  for (int step = 0; step < 4; ++step)
-    ptx::wgmma(Half{}, sums, fragments[step], tokens.step(step), true);
-  ptx::commit_wgmmas();
-  ptx::await_wgmmas<1>();
-}
 
 }  // namespace narrowbit::cuda

@@ -134,8 +134,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, Queue queu
   const LaunchShape shape{checked_grid(tile_count(problem, Channels, Tokens, groups) * plan.splits),
                           kSplitThreads<Channels, Crews>, shared_bytes(problem, plan), plan.splits};
   launch<sm90_split_matmul<Operands, Channels, Tokens, Crews>>(
-      shape, queue, OperandMaps(problem, Operands::kStage, Channels, Tokens, false), problem, plan,
-      groups);
+      shape, queue, OperandMaps(problem, plan), problem, plan, groups);
   return true;
 }
 

@@ -30,7 +30,7 @@ constexpr int kUsefulStages = 10;
 // Each band reads the weights again, so tokens that stay in L2 are one. Otherwise eight tiles of
 // 256 tokens and their weights make a near-square for an H100's 66 pairs.
 int band_tiles(const Matmul& problem, int tokens) {
-  constexpr std::int64_t kCachedBytes = std::int64_t{15} << 20;
+  constexpr std::int64_t kCachedBytes = std::int64_t{16} << 20;
   const bool are_cached = problem.m * problem.k * element_bytes(problem.a.dtype) <= kCachedBytes;
   return are_cached ? static_cast<int>(ceil_div(problem.m, tokens)) : 8;
 }

@@ -14,35 +14,38 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+__device__ inline std::uint64_t early_eviction() {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// L2 gives up the lines of `streamed` data first. Other copies name no policy, since even the
+// ordinary one slows down loads that many blocks share. Operands count from %1.
+#define NARROWBIT_COPY_TILE(streamed, instruction, operands, ...)                         \
+  if (streamed) {                                                                         \
+    asm volatile(instruction ".L2::cache_hint " operands ", %0;" ::"l"(early_eviction()), \
+                 __VA_ARGS__                                                              \
+                 : "memory");                                                             \
+  } else {                                                                                \
+    asm volatile(instruction " " operands ";" ::"n"(0), __VA_ARGS__ : "memory");          \
+  }
+
 __device__ inline void load_tile(void* shared, const CUtensorMap& map, int row, int column,
-                                 Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(landed.address())
-      : "memory");
+                                 Barrier& landed, bool streamed = false) {
+  NARROWBIT_COPY_TILE(streamed,
+                      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                      "[%1], [%2, {%3, %4}], [%5]", "r"(shared_address(shared)), "l"(&map),
+                      "r"(column), "r"(row), "r"(landed.address()));
 }
 
 // With the map of interleaved_tile_map. `row` counts the rows as they land, and 16 divides it.
 __device__ inline void load_interleaved_tile(void* shared, const CUtensorMap& map, int row,
-                                             int column, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %5, %5, %3}], [%4];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(column), "r"(row / 16), "r"(landed.address()), "r"(0)
-      : "memory");
-}
-
-// For data that nobody reads again, whose lines L2 should give up first.
-__device__ inline void stream_tile(void* shared, const CUtensorMap& map, int row, int column,
-                                   Barrier& landed) {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(landed.address()), "l"(policy)
-      : "memory");
+                                             int column, Barrier& landed, bool streamed) {
+  NARROWBIT_COPY_TILE(streamed,
+                      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                      "[%1], [%2, {%3, %6, %6, %4}], [%5]", "r"(shared_address(shared)), "l"(&map),
+                      "r"(column), "r"(row / 16), "r"(landed.address()), "r"(0));
 }
 
 // Lands at the same place, and signals the same barrier, in both blocks of a cluster of two.
@@ -64,12 +67,12 @@ __device__ inline void load_bytes(void* shared, const void* global, int bytes, B
       : "memory");
 }
 
-__device__ inline void store_tile(const void* shared, const CUtensorMap& map, int row, int column) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(column), "r"(row), "r"(shared_address(shared))
-      : "memory");
+__device__ inline void store_tile(const void* shared, const CUtensorMap& map, int row, int column,
+                                  bool streamed = false) {
+  NARROWBIT_COPY_TILE(streamed, "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group",
+                      "[%1, {%2, %3}], [%4]", "l"(&map), "r"(column), "r"(row),
+                      "r"(shared_address(shared)));
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Returns when this thread's stores no longer need their shared memory.

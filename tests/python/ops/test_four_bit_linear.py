@@ -36,6 +36,7 @@ SHAPES = [
     (72, 96, 64),  # every other row starts in the middle of a block
     (1, 128, 128),
     (136, 192, 64),
+    (40, 1216, 128),  # only pairs of chunks are sure to share a scale
     (80, 384, 128),
     (131, 256, 32),
     (64, 512, 64),  # nested scales change between rows
