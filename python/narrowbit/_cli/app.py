@@ -20,16 +20,14 @@ from narrowbit._cli.signals import interrupting_on_signals
 from narrowbit._cli.tune import tune
 from narrowbit._errors import describe_error
 
+_HELP_FLAGS = ["-h", "--help"]
 _BAD_INPUT = 2
 _SIGNALLED = 128  # plus the signal's number, as a shell reports it
 # typer exports no name for the base class of its usage errors.
 _UsageError: Any = typer.BadParameter.__base__
 _log = logging.getLogger("narrowbit")
 
-app = typer.Typer(
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": _HELP_FLAGS})
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -71,6 +69,14 @@ for _command in (quantize, generate, gate, tune, inspect, bench, doctor):
     app.command(cls=BenchCommand if _command is bench else None)(_failing_in_one_line(_command))
 
 
+def _command_line() -> Any:
+    group: Any = typer.main.get_command(app)
+    context = typer.Context(group, help_option_names=_HELP_FLAGS)
+    for command in (group, *group.commands.values()):
+        command.get_help_option(context).metavar = ""  # typer would show <bool>
+    return group
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -80,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             own_warnings_as_lines(),
             interrupting_on_signals() as signals,
         ):
-            status = typer.main.get_command(app).main(arguments, "narrowbit", standalone_mode=False)
+            status = _command_line().main(arguments, "narrowbit", standalone_mode=False)
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "narrowbit"
         return _fail(f"{error.format_message()} (see `{path} --help`)")

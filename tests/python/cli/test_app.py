@@ -41,7 +41,7 @@ def test_help_shows_no_value_beside_a_switch(command, capsys):
     assert main([*command, "--help"]) == 0
     shown = capsys.readouterr().out
     assert "Options" in shown
-    assert not re.search(r"--(?!help)[\w-]+ +<bool", shown)
+    assert not re.search(r"<bool", shown)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
