@@ -5,7 +5,7 @@ set(NARROWBIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO 
 set(NARROWBIT_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 option(NARROWBIT_PYTHON "Build the Python module in place of the C++ package" OFF)
 option(NARROWBIT_TESTS "Build the C++ tests" OFF)
-option(NARROWBIT_BENCHMARKS "Build the tile sweep for Hopper" OFF)
+option(NARROWBIT_BENCHMARKS "Build the sweeps that time kernel plans on a GPU" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)

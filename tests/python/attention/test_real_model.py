@@ -12,16 +12,14 @@ from attention_reference import cosine
 from narrowbit import ops
 from perplexity_reference import perplexity
 
-FOLDER = os.environ.get("NARROWBIT_WIKITEXT_DIR")
+FOLDER = os.environ.get("NARROWBIT_TEST_DATA")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW = 2048
 
 pytestmark = [
     pytest.mark.hub,
     pytest.mark.usefixtures("fast_float_products"),
-    pytest.mark.skipif(
-        not FOLDER, reason="NARROWBIT_WIKITEXT_DIR does not name the WikiText files"
-    ),
+    pytest.mark.skipif(not FOLDER, reason="NARROWBIT_TEST_DATA does not name the WikiText files"),
 ]
 
 

@@ -16,7 +16,10 @@ from narrowbit._cli import main
 _ASSIGNMENT = re.compile(r"([A-Z_]+)=(.*)")
 # By the start of a line: why it is not run, and what is checked of the words after its first.
 _UNRUN = {
-    "make": ("make builds the project and runs these tests", interfaces.check_make),
+    "make": (
+        "it builds the project, and runs these tests or the same commands",
+        interfaces.check_make,
+    ),
     "pip": ("it would change this environment", interfaces.check_pip),
     "cmake": ("`make test-example` runs it", interfaces.check_cmake),
     "build/example/linear_layer": ("`make test-example` runs it", None),

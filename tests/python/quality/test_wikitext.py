@@ -1,6 +1,6 @@
 """Perplexity on WikiText-2 (Merity et al. 2016, from Wikipedia, CC BY-SA 3.0).
 
-NARROWBIT_WIKITEXT_DIR names a folder with wikitext2-test.txt (`wiki.test.raw`) and
+NARROWBIT_TEST_DATA names a folder with wikitext2-test.txt (`wiki.test.raw`) and
 wikitext2-valid-head.txt (the first 1,173 lines of `wiki.valid.raw`). Add -s to see the figures.
 """
 
@@ -17,16 +17,14 @@ import narrowbit
 from narrowbit._calibration import observation, text_windows
 from perplexity_reference import perplexity
 
-FOLDER = os.environ.get("NARROWBIT_WIKITEXT_DIR")
+FOLDER = os.environ.get("NARROWBIT_TEST_DATA")
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 TOKENS = 20_000
 
 pytestmark = [
     pytest.mark.hub,
     pytest.mark.usefixtures("fast_float_products"),
-    pytest.mark.skipif(
-        not FOLDER, reason="NARROWBIT_WIKITEXT_DIR does not name the WikiText files"
-    ),
+    pytest.mark.skipif(not FOLDER, reason="NARROWBIT_TEST_DATA does not name the WikiText files"),
 ]
 
 

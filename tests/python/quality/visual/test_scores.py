@@ -10,7 +10,7 @@ from PIL import Image
 
 from gating import figures_of, gate_case
 
-DATA = os.environ.get("NARROWBIT_WIKITEXT_DIR")
+DATA = os.environ.get("NARROWBIT_TEST_DATA")
 
 
 def figures(*pair, **options):
@@ -18,7 +18,7 @@ def figures(*pair, **options):
 
 
 @pytest.mark.hub
-@pytest.mark.skipif(not DATA, reason="NARROWBIT_WIKITEXT_DIR names no folder that holds lpips/")
+@pytest.mark.skipif(not DATA, reason="NARROWBIT_TEST_DATA names no folder that holds lpips/")
 @pytest.mark.parametrize(
     ("backbone", "published"), [("alex", (0.721854, 0.137506)), ("vgg", (0.569, 0.422))]
 )
