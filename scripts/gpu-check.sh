@@ -58,8 +58,8 @@ sanitize() {
 }
 
 if [[ $part =~ all|sanitizers ]]; then
-  "${pytest[@]}" --collect-only tests/python/ops/test_properties.py \
-    -k 'test_random_calls and cuda and ops.' | grep :: |
+  "${pytest[@]}" --collect-only tests/python/ops/test_{properties,long_products}.py \
+    -k 'cuda and (test_random_calls and ops. or test_long_products)' | grep :: |
     split --number="r/$jobs" --elide-empty-files - "$site/share-"
   for tool in racecheck initcheck memcheck; do sanitize "$tool"; done
 fi

@@ -59,13 +59,6 @@ __device__ const Chunk<Format>* chunks_of(const void* row) {
   return static_cast<const Chunk<Format>*>(row);
 }
 
-// The device's counterpart of dispatch_float.
-template <class Body>
-__device__ void with_format(DType dtype, Body body) {
-  if (dtype == DType::BFloat16) return body(BFloat16{});
-  dtype == DType::Float16 ? body(Float16{}) : body(Float32{});
-}
-
 // For the small operands, whose dtype is not the kernel's.
 __device__ inline void load_chunk(const void* row, DType dtype, int chunk, ChunkValues& values) {
   if (dtype == DType::Float32) {

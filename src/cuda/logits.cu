@@ -1,6 +1,7 @@
 // Compares two models' logits, reading each from memory once. A block takes a row.
 #include <cstring>
 
+#include "cuda/format_dispatch.cuh"
 #include "cuda/launch.cuh"
 #include "problems/logit_sums.hpp"
 
@@ -13,7 +14,7 @@ constexpr int kBatch = 8;  // loads of each model that a thread has in flight
 // Columns past the end read as -inf, which weighs nothing.
 __device__ void load_batch(const Matrix& logits, std::int64_t row, std::int64_t first,
                            std::int64_t columns, float (&values)[kBatch]) {
-  const auto load_as = [&]<class Format>(Format) {
+  with_format(logits.dtype, [&]<class Format>(Format) {
     const auto* data = static_cast<const typename Format::Storage*>(logits.data);
     typename Format::Storage stored[kBatch];
 #pragma unroll
@@ -22,9 +23,7 @@ __device__ void load_batch(const Matrix& logits, std::int64_t row, std::int64_t 
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
       values[i] = first + i * kThreads < columns ? Format::decode(stored[i]) : minus_infinity();
-  };
-  if (logits.dtype == DType::Float32) return load_as(Float32{});
-  logits.dtype == DType::Float16 ? load_as(Float16{}) : load_as(BFloat16{});
+  });
 }
 
 struct Largest {

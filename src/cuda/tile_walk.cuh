@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/format_dispatch.cuh"
 #include "cuda/launch.cuh"
 #include "formats/floats.hpp"
 #include "narrowbit/quantized_matrix.hpp"
@@ -33,7 +34,7 @@ struct Tile {
 
   // Elements outside the matrix read as 0. All loads are issued before any is used.
   __device__ void load(const Matrix& matrix, float (&values)[kTileRowsPerThread]) const {
-    const auto load_as = [&]<class Format>(Format) {
+    with_format(matrix.dtype, [&]<class Format>(Format) {
       typename Format::Storage stored[kTileRowsPerThread] = {};
       const auto* data = static_cast<const typename Format::Storage*>(matrix.data);
       for_each_row(
@@ -41,9 +42,7 @@ struct Tile {
 #pragma unroll
       for (int slot = 0; slot < kTileRowsPerThread; ++slot)
         values[slot] = Format::decode(stored[slot]);
-    };
-    if (matrix.dtype == DType::Float32) return load_as(Float32{});
-    matrix.dtype == DType::Float16 ? load_as(Float16{}) : load_as(BFloat16{});
+    });
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/sequences.cuh"
+#include "cuda/format_dispatch.cuh"
 #include "cuda/heads/rows.cuh"
 #include "cuda/ptx/load.cuh"
 #include "problems/head_quantization.hpp"

@@ -4,6 +4,7 @@
 #include "cuda/attention/softmax.cuh"
 #include "cuda/attention/tile_layout.cuh"
 #include "cuda/attention/weights.cuh"
+#include "cuda/format_dispatch.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 

@@ -4,6 +4,7 @@
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/sm90_ring.cuh"
 #include "cuda/attention/weights.cuh"
+#include "cuda/format_dispatch.cuh"
 #include "cuda/ptx/sm90_wgmma.cuh"
 
 namespace narrowbit::cuda {

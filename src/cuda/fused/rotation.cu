@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/format_dispatch.cuh"
 #include "cuda/fused/row.cuh"
 
 namespace narrowbit::cuda {

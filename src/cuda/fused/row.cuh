@@ -103,8 +103,6 @@ __device__ inline TokenPlace place_of(unsigned row, std::int64_t tokens) {
 template <class Format, int Chunks>
 class BlockRow {
  public:
-  static constexpr int kChunks = Chunks;
-
   __device__ explicit BlockRow(int columns) : count_(columns / kChunkColumns) {}
 
   __device__ unsigned index() const { return block_from_end(); }

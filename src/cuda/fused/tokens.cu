@@ -1,4 +1,5 @@
 // Norms and activations.
+#include "cuda/format_dispatch.cuh"
 #include "cuda/fused/activation.cuh"
 #include "cuda/fused/row.cuh"
 

@@ -1,4 +1,5 @@
 // The quantizers that need statistics of each channel: MeanSubtraction and ChannelQuantization.
+#include "cuda/format_dispatch.cuh"
 #include "cuda/heads/transposed_codes.cuh"
 
 namespace narrowbit::cuda {

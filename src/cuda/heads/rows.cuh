@@ -53,9 +53,4 @@ __device__ void scatter_chunk(const std::uint32_t (&words)[Words], Element* targ
   }
 }
 
-template <class Body>
-void dispatch_half(DType dtype, Body body) {
-  dtype == DType::Float16 ? body(Float16{}) : body(BFloat16{});
-}
-
 }  // namespace narrowbit::cuda

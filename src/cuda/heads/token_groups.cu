@@ -1,4 +1,5 @@
 // TokenGroupQuantization, in one pass.
+#include "cuda/format_dispatch.cuh"
 #include "cuda/heads/int8_groups.cuh"
 
 namespace narrowbit::cuda {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/format_dispatch.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/plan.hpp"
 #include "cuda/ptx/async_copy.cuh"
@@ -184,11 +185,10 @@ class FourBitDecoder {
 // Calls `body` with the tokens' format, and with whether there are zero points.
 template <class Body>
 void dispatch_decoder(const Matmul& problem, Body body) {
-  const auto with = [&](auto half) {
+  dispatch_half(problem.a.dtype, [&](auto half) {
     problem.four_bit.zero_points != nullptr ? body(half, std::true_type{})
                                             : body(half, std::false_type{});
-  };
-  problem.a.dtype == DType::Float16 ? with(Float16{}) : with(BFloat16{});
+  });
 }
 
 }  // namespace narrowbit::cuda

@@ -38,7 +38,6 @@ inline constexpr int kSm90MaxStages = 16;
 inline constexpr int kSm90MaxSplits = 8;  // the largest portable cluster, and the most parts of K
 inline constexpr int kSm90HeaderBytes = 3072;    // barriers and epilogue terms
 inline constexpr int kSm90StagingBytes = 32768;  // the persistent kernel's output buffers
-inline constexpr int kSm90BlockScaleBytes = 2048;
 inline constexpr int kSwizzleBytes = 128;
 
 inline constexpr int kChunkDepth = 32;  // the smallest block of 4-bit weights
@@ -61,8 +60,10 @@ struct StageShape {
   int table_bytes;  // that lie before the first stage
 
   [[nodiscard]] constexpr int bytes(int channels, int tokens) const {
+    // Two sets of scales. A swizzled tile starts on a multiple of 1024.
+    const int scale_bytes = (2 * (channels + tokens) * 4 + 1023) / 1024 * 1024;
     return channels * weight_bytes + tokens * token_tiles * kSwizzleBytes +
-           (block_scales ? kSm90BlockScaleBytes : 0);
+           (block_scales ? scale_bytes : 0);
   }
 };
 

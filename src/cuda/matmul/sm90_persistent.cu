@@ -99,7 +99,7 @@ bool launch_if_planned(const Matmul& problem, const MatmulPlan& plan, const Targ
   if constexpr (Operands::kStage.block_scales && Tokens > 128) {
     return false;  // a second set of sums would not fit in registers
   } else {
-    if (plan.tokens != Tokens) return false;
+    if (plan.channels != kChannels || plan.tokens != Tokens) return false;
     const std::int64_t pairs = smaller<std::int64_t>(tile_count(problem, 2 * kChannels, Tokens),
                                                      hardware(queue.device).multiprocessors / 2);
     launch<sm90_persistent_matmul<Operands, Tokens, Writer<Tokens>>>(

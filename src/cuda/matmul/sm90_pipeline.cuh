@@ -21,7 +21,7 @@ struct OperandMaps {
   CUtensorMap weights;
   CUtensorMap tokens;
   int token_rows;        // of one load
-  bool streams_weights;  // which only the tiles that run together read
+  bool streams_weights;  // no later band reads them, so L2 may drop them first
 
   // TMA zero-fills a row more slowly than it reads one, so with few tokens only those are loaded.
   // The tile's other rows hold leftovers, which reach only sums that are never written.
@@ -29,7 +29,8 @@ struct OperandMaps {
     const bool paired = plan.kernel == MatmulKernel::Sm90Persistent;
     const std::int64_t rows = smaller<std::int64_t>(problem.m, plan.tokens);
     token_rows = paired ? round_up(ceil_div(rows, 2), 8) : rows;  // the swizzle repeats after 8
-    streams_weights = ceil_div(problem.m, plan.tokens) <= (paired ? plan.band_tiles : 1);
+    // For weights that several tiles share, that pays only in a gated product.
+    streams_weights = ceil_div(problem.m, plan.tokens) <= (interleaved ? plan.band_tiles : 1);
     const StageShape stage = stage_shape(problem);
     const std::int64_t row_bytes = problem.k * stage.weight_bytes / kStageDepth;
     weights = interleaved
@@ -78,7 +79,6 @@ class Pipeline {
   static constexpr StageShape kStage = Operands::kStage;
   static constexpr int kStageBytes = kStage.bytes(Channels, Tokens);
   static_assert(sizeof(Header<Channels, Tokens>) <= kSm90HeaderBytes);
-  static_assert(!kStage.block_scales || 2 * (Channels + Tokens) * 4 <= kSm90BlockScaleBytes);
 
   // The ring is `stages` of those that start at `memory`, from `first_stage` on.
   __device__ Pipeline(Header<Channels, Tokens>& header, char* memory, int stages,

@@ -89,9 +89,9 @@ def test_operands_on_another_gpu(cuda):
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name[-3:] not in ("nf4", "fp4")])
-def test_compiles_to_one_graph_for_any_number_of_rows(name):
+def test_compiles_to_one_graph_for_any_number_of_rows(device, name):
     """bitsandbytes' named forms only pass their arguments on."""
     torch.compiler.reset()
     for tokens in (1, 7, 130):
-        case = draw_case(name, 400, "cpu", tokens=tokens)
+        case = draw_case(name, 400, device, tokens=tokens)
         case.check(torch.compile(case.call, fullgraph=True, backend="aot_eager")(**case.tensors()))

@@ -104,6 +104,7 @@ def test_a_residual_in_the_product(backend, codes, dtype, gate_shape):
     # On Hopper these reach the persistent kernel's four tiles, each with ragged edges.
     large = [(2300, 3080, 512), (1100, 4104, 256), (770, 6152, 256), (2304, 3072, 3072)]
     large += [(550, 2696, 1280), (500, 4104, 2320), (260, 2056, 144), (1150, 3080, 512)]
+    large += [(6600, 520, 1296)]  # several bands
     for count, width, depth in [(3, 40, 64), *(large if backend == "cuda" else ())]:
         a = ops.quantize_per_token(torch.randn(2, count, depth, device=backend), codes)
         weight = ops.quantize_weight(torch.randn(width, depth, device=backend), codes)
@@ -123,6 +124,7 @@ def test_an_activation_in_the_product(backend, codes, dtype, kind):
     # Hopper's four tiles again. Past a K of 1536 an fp8 sum's bits depend on its place in a tile.
     large = [(2300, 3088, 512), (1100, 4112, 256), (770, 6160, 256), (2304, 3072, 1536)]
     large += [(550, 2704, 1280), (260, 2064, 144), (1150, 3088, 512), (50, 28688, 256)]
+    large += [(1050, 28688, 128), (6600, 528, 1296)]  # outputs, then tokens, that exceed L2
     for count, width, depth in [(3, 48, 64), *(large if backend == "cuda" else ())]:
         input = torch.randn(2, count, depth, device=backend)
         input[1, 1, 0] = torch.nan
