@@ -20,14 +20,14 @@ def check_writable(kind: str, path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write_atomically(kind: str, path: str | os.PathLike[str], text: str) -> None:
+def write_atomically(kind: str, path: str | os.PathLike[str], content: str | bytes) -> None:
     target = check_writable(kind, path)
     target.parent.mkdir(parents=True, exist_ok=True)
     # Not from `tempfile`, whose files only their owner can read.
     partial = target.with_name(f".narrowbit-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(text.encode())
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

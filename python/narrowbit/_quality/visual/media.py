@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from narrowbit._atomic_file import write_atomically
 from narrowbit._quality.visual.clip_files import CONTAINERS, ENCODINGS, encode_clip, read_clip
 from narrowbit._quality.visual.extra import require
 from narrowbit._quality.visual.frames import Frames, as_bytes, channels_last, is_clip
@@ -93,7 +94,7 @@ def write_media(path: str | os.PathLike[str], frames: Frames, fps: int = 16) -> 
         raise ValueError(f"the output holds NaN or inf, so {path} was not written")
     suffix, pixels = Path(path).suffix.lower(), as_bytes(frames)
     if suffix in ENCODINGS:
-        Path(path).write_bytes(encode_clip(pixels, suffix, fps))
+        write_atomically("clip", path, encode_clip(pixels, suffix, fps))
         return
     pillow, encoded = require("PIL.Image"), io.BytesIO()
     if is_clip(frames):
@@ -102,4 +103,4 @@ def write_media(path: str | os.PathLike[str], frames: Frames, fps: int = 16) -> 
     else:
         image_format = pillow.registered_extensions()[suffix]
         pillow.fromarray(pixels).save(encoded, image_format, quality=95, lossless=True)
-    Path(path).write_bytes(encoded.getvalue())
+    write_atomically("clip" if is_clip(frames) else "picture", path, encoded.getvalue())

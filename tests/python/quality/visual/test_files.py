@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from full_disk import files_limited_to
 from gating import gate_case
 from narrowbit._quality.visual import is_media
 from narrowbit._quality.visual.frames import as_floats, as_rgb
@@ -203,3 +204,12 @@ def test_a_models_folder_is_not_media(folders, tmp_path):
     (first / "model_index.json").write_text("{}")
     (tmp_path / "empty").mkdir()
     assert not any(map(is_media, [first, tmp_path / "empty", "org/model", [], None]))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.mp4"])
+def test_a_full_disk_keeps_the_old_file(picture, clip, name, tmp_path):
+    (tmp_path / name).write_text("old")
+    frames = picture() if name == "a.png" else clip()
+    with pytest.raises(OSError, match=f"cannot write .*{name}"), files_limited_to(100):
+        write_media(tmp_path / name, frames)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
