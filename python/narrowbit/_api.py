@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from narrowbit import _diffusion
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
 from narrowbit._diffusion.components import models_of
+from narrowbit._file_names import CALIBRATION_FILE, PLAN_FILE
 from narrowbit._nn.census import quantized_count
 from narrowbit._nn.compiled import uncompiled
 from narrowbit._nn.diffusers_models import is_diffusers_model
 from narrowbit._optimize import optimize_with_report, unfused
 from narrowbit._plan import Plan
-from narrowbit._plan.plan_file import PLAN_FILE
 from narrowbit._plan.remembered import remember_files
 from narrowbit._quantize import log_report, quantize_with_report
 
@@ -80,8 +79,8 @@ def save(
     checkpoint's, and any other takes the first of these that holds its schemes.
     A model that was quantized by a plan, or loaded with one, gets it as narrowbit-plan.json.
 
-    The folder appears complete or not at all. `force` replaces a checkpoint that is already there,
-    but never another kind of folder, nor the one that the model was loaded from.
+    The folder appears complete or not at all. `force` replaces a quantized checkpoint that is
+    already there, but never another kind of folder, nor the one that the model was loaded from.
     """
     # These are imported late, as transformers takes seconds and `quantize` does not need it.
     if _diffusion.is_pipeline(model) or is_diffusers_model(uncompiled(model)):

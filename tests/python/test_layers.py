@@ -28,7 +28,7 @@ PYTHON_LAYERS = [
     "ops _device",
     "_library",
     "_parsing",
-    "_native _atomic_file _errors _heap _sizes _text_file",
+    "_native _atomic_file _errors _file_names _heap _sizes _text_file",
 ]
 CPP_MAY_INCLUDE = {
     "bindings": {"narrowbit", "ops"},

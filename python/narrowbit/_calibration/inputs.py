@@ -75,7 +75,7 @@ def as_batches(calibration: object, model: nn.Module, tokenizer: Any) -> Iterato
     if isinstance(calibration, str):
         raise ValueError(
             f"quantize: `calibration` is {calibration[:40]!r}, but the only string it takes is "
-            '"self"; for a text, pass a list of token id tensors'
+            '"self"; pass a file as a Path, and a text as a list of token id tensors'
         )
     if isinstance(calibration, Tensor | Mapping) or not isinstance(calibration, Iterable):
         raise TypeError(

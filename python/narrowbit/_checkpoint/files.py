@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
 from narrowbit._checkpoint.problems import CheckpointError, about
+from narrowbit._file_names import ADAPTER_FILES
 from narrowbit._parsing import parse_json
 from narrowbit._text_file import LFS_POINTER, read_model_text
 
@@ -147,6 +148,12 @@ class Source:
                     raise FileNotFoundError(f"{index}: shard {name} is missing")
                 shards.append(shard)
         return shards
+
+    def has_adapter(self) -> bool:
+        try:
+            return self.find(ADAPTER_FILES[0]) is not None
+        except OSError:  # offline, the hub cannot say that there is none
+            return False
 
     def find(self, name: str, *, explain_absence: bool = False) -> Path | None:
         """The file's path, or None. With `explain_absence`, the hub's own error is raised."""

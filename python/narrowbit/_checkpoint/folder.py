@@ -6,45 +6,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from narrowbit._file_names import ADAPTER_FILES, is_checkpoint_file
 from narrowbit._parsing import parse_json
 from narrowbit._text_file import read_verbatim
-
-# What belongs to a checkpoint and goes when it is replaced. A stale tokenizer would be as harmful
-# as a stale shard. Anything else in the folder is the user's, and is kept.
-_CHECKPOINT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model-*-of-*.safetensors",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "model_index.json",
-    "scheduler_config.json",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model-*-of-*.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "narrowbit-calibration.jsonl",
-    "narrowbit-plan.json",
-    "narrowbit-report.html",
-    "narrowbit-report.json",
-)
 
 
 def check_destination(folder: str | os.PathLike[str], *, force: bool, source: str) -> Path:
@@ -109,6 +75,16 @@ def _check_replaceable(target: Path, force: bool, source: str) -> None:
         )
     if config.is_symlink():
         raise FileExistsError(f"{target} holds links into a model cache; choose another folder")
+    folders = {target, *_components(target)}
+    if adapters := sorted(own for own in folders if (own / ADAPTER_FILES[0]).exists()):
+        raise FileExistsError(
+            f"{adapters[0]} holds a PEFT adapter, which would be applied to the new model; "
+            "move it away, or choose another folder"
+        )
+    if all(map(_is_float, filter(_is_model, folders))):
+        raise FileExistsError(
+            f"{target} holds no quantized model, so even force does not replace it"
+        )
     if not force:
         raise FileExistsError(f"{target} already exists; --force (force=True) replaces it")
 
@@ -117,6 +93,14 @@ def _is_model(folder: Path) -> bool:
     stems, ends = ("model", "diffusion_pytorch_model"), ("", ".index.json")
     weights = (folder / f"{stem}.safetensors{end}" for stem in stems for end in ends)
     return (folder / "config.json").is_file() and any(file.is_file() for file in weights)
+
+
+def _is_float(model: Path) -> bool:
+    """It may be the source, under a name that the model does not know."""
+    try:
+        return '"quant_method"' not in read_verbatim(model / "config.json")
+    except (OSError, ValueError):
+        return True
 
 
 def _components(folder: Path) -> set[Path]:
@@ -141,11 +125,7 @@ def _keep_other_files(old: Path, new: Path) -> None:
             return []
         twin = new / Path(directory).relative_to(old)
         written = {path.name for path in twin.glob("*") if old / path.name not in components}
-        return [
-            name
-            for name in names
-            if name in written or any(fnmatchcase(name, own) for own in _CHECKPOINT_FILES)
-        ]
+        return [name for name in names if name in written or is_checkpoint_file(name)]
 
     shutil.copytree(
         old, new, symlinks=True, ignore=replaced, copy_function=_link_or_copy, dirs_exist_ok=True

@@ -86,6 +86,12 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
     requested = options.pop("quantization_config", None)
     files = Source(source, **options)
     config_file = files.config_file()
+    has_adapter = files.has_adapter()
+    if has_adapter and is_empty:
+        raise ValueError(
+            f"{files.name} holds a PEFT adapter, which the checkpoint would not; merge it into the "
+            "float model first, or move it away to quantize the model without it"
+        )
     config, options = read_config(files.name, config_file, options)
     attention = getattr(config, SAVED_FIELD, None)
 
@@ -129,6 +135,10 @@ def _load(source: str | os.PathLike[str], given: dict[str, Any], is_empty: bool)
             )
     if not forgiving:
         _check_report(report, common_place(weight_files))
+    if has_adapter and not getattr(model, "peft_config", None):
+        _log.warning(
+            "%s holds an adapter, which is not applied unless peft is installed", files.name
+        )
     # The commands silence transformers' own report.
     if unused := sorted(report["unexpected_keys"]):
         _log.warning("%s does not use tensor %s%s", type(model).__name__, unused[0], _more(unused))

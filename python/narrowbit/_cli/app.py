@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -48,6 +49,12 @@ def _before_any_command(
     """Quantize models to 8 or 4 bits and run them fast."""
 
 
+def _with_flags(cause: str) -> str:
+    """Commands share these errors with the Python functions, whose names they start with."""
+    cause = re.sub(r"^(?:quantize: )?`(scheme|skip|include|attention|calibration)`", r"--\1", cause)
+    return re.sub(r"^(?:quantize|save): ", "", cause).replace("`model`", "the model")
+
+
 def _failing_in_one_line(command: Callable[..., None]) -> Callable[..., None]:
     """A traceback, or typer's answer to a closed pipe, exits with 1 and so passes for a verdict."""
 
@@ -60,7 +67,7 @@ def _failing_in_one_line(command: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             _log.debug("the command failed", exc_info=True)
             hint = " (`narrowbit doctor` checks the installation)" * isinstance(error, ImportError)
-            raise typer.Exit(_fail(describe_error(error) + hint)) from None
+            raise typer.Exit(_fail(_with_flags(describe_error(error)) + hint)) from None
 
     return run
 

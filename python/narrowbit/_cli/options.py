@@ -43,7 +43,7 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, or a model's id on the Hugging Face hub.")
 ]
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")]
-Force = Annotated[bool, option("force", None, "Replace a checkpoint that is already in DIR.")]
+Force = Annotated[bool, option("force", None, "Replace a quantized checkpoint in DIR.")]
 NoOptimize = Annotated[
     bool, option("optimize", None, "Run the model as it is, with nothing fused.")
 ]

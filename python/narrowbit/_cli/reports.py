@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from narrowbit._file_names import REPORT_FILES, is_checkpoint_file
 from narrowbit._quality.reports import Report, check_report_path, print_report
 
 
@@ -12,6 +13,8 @@ def check_report_paths(paths: Iterable[Path], *inputs: str | Path | None) -> Non
         check_report_path(path)
         if any(own and _is_same_file(path, own) for own in inputs):
             raise ValueError(f"the report {path} would replace a file that the gate reads")
+        if is_checkpoint_file(path.name) and path.name not in REPORT_FILES:
+            raise ValueError(f"the report {path} has the name of one of a checkpoint's files")
 
 
 def save_report(report: Report, paths: Iterable[Path]) -> None:

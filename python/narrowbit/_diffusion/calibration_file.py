@@ -7,8 +7,6 @@ from typing import Any
 
 from narrowbit._parsing import check_version, parse_json
 
-# The calls that `tune` calibrated on, beside the plan that names them.
-CALIBRATION_FILE = "narrowbit-calibration.jsonl"
 VERSION = 1
 Call = str | dict[str, Any]  # a prompt, or the pipeline's keywords
 

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from narrowbit._calibration import Progress, Study
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl, calls_in
+from narrowbit._diffusion.calibration_file import as_jsonl, calls_in
 from narrowbit._diffusion.components import Choice, choose, models_of
 from narrowbit._diffusion.report import PipelineReport, Share
+from narrowbit._file_names import CALIBRATION_FILE
 from narrowbit._nn import QuantizedLinear, Scheme
 from narrowbit._nn.census import quantized_count
 from narrowbit._nn.diffusers_models import check_plain

@@ -9,9 +9,14 @@ from narrowbit._nn.linear import QuantizedLinear
 from narrowbit._nn.schemes import Scheme
 
 
-def quantized_count(models: Iterable[nn.Module]) -> int:
+def layer_schemes(models: Iterable[nn.Module]) -> list[str | None]:
     modules = (module for model in models for module in model.modules())
-    return sum(isinstance(module, QuantizedLinear | QuantizedExperts) for module in modules)
+    layers = (own for own in modules if isinstance(own, QuantizedLinear | QuantizedExperts))
+    return [*map(scheme_name, layers)]
+
+
+def quantized_count(models: Iterable[nn.Module]) -> int:
+    return len(layer_schemes(models))
 
 
 def scheme_name(module: nn.Module) -> str | None:

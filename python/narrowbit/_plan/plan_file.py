@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from narrowbit._file_names import PLAN_FILE
 from narrowbit._parsing import parse_json, shown
 from narrowbit._text_file import MAX_SETTINGS_BYTES, read_verbatim
-
-PLAN_FILE = "narrowbit-plan.json"
 
 
 def file_at(path: str | os.PathLike[str]) -> Path:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from torch import nn
 
-from narrowbit._nn.census import quantized_count
+from narrowbit._file_names import PLAN_FILE
+from narrowbit._nn.census import layer_schemes
 from narrowbit._nn.compiled import uncompiled
 from narrowbit._plan.plan import Plan
-from narrowbit._plan.plan_file import PLAN_FILE, as_text
+from narrowbit._plan.plan_file import as_text
 
 _ATTRIBUTE = "_narrowbit_plan"
 
@@ -25,12 +26,12 @@ def remember_plan(
 
 def remember_files(holder: object, files: Mapping[str, bytes], models: Iterable[nn.Module]) -> None:
     """As bytes, so that a plan which this release cannot read is neither an error nor lost."""
-    vars(uncompiled(holder))[_ATTRIBUTE] = files, quantized_count(models)
+    vars(uncompiled(holder))[_ATTRIBUTE] = files, layer_schemes(models)
 
 
 def write_plan(holder: object, models: Iterable[nn.Module], folder: Path) -> None:
-    """Writes nothing if more has been quantized since, as the plan would not give this model."""
-    files, count = vars(holder).get(_ATTRIBUTE, ({}, 0))
-    if files and count == quantized_count(models):
+    """Writes nothing if a scheme has changed since, as the plan would not give this model."""
+    files, schemes = vars(holder).get(_ATTRIBUTE, ({}, []))
+    if files and schemes == layer_schemes(models):
         for name, content in files.items():
             (folder / name).write_bytes(content)

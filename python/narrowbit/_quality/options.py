@@ -135,6 +135,8 @@ OPTIONS: dict[str, tuple[tuple[Kind, ...], Values]] = {
 
 def checked(name: str, value: Any, values: Values) -> Any:
     if (result := values.read(value)) is None:
+        if name.startswith("--") and isinstance(value, list) and len(value) == 1:
+            value = value[0]  # a repeatable flag that was given once
         raise ValueError(f"{name} is {value!r:.80}, but needs to be {values.wording}")
     return result
 

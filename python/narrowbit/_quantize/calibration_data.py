@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowbit._calibration import takes_calibration
+from narrowbit._file_names import CALIBRATION_FILE
 from narrowbit._nn import Scheme
 from narrowbit._plan.plan import CalibrationRecord, Plan, schemes_in
 from narrowbit._text_file import read_text
@@ -43,7 +44,6 @@ def data_for(scheme: Scheme | Plan, given: Calibration) -> Calibration:
 
 
 def recorded_data(plan: Plan, remedy: str) -> str | Path | None:
-    """A relative path is tried from the working directory, and then from the plan's folder."""
     if plan.calibration is None:
         return None
     source = plan.calibration.source
@@ -51,13 +51,25 @@ def recorded_data(plan: Plan, remedy: str) -> str | Path | None:
         return source
     if source == _IN_MEMORY:
         raise ValueError(f"{plan.origin} was calibrated on inputs that it does not hold; {remedy}")
-    path = Path(os.path.expanduser(source))
-    for file in (path, Path(plan.origin).parent / path):
-        if os.path.isfile(file):
-            return file
+    if file := _found(plan, source):
+        return file
     raise FileNotFoundError(
         f"{plan.origin} was calibrated on the inputs in {source!r}, which is not a file; {remedy}"
     )
+
+
+def _found(plan: Plan, source: str) -> Path | None:
+    """A relative path is tried from the working directory, and then from the plan's folder."""
+    path = Path(os.path.expanduser(source))
+    return next(filter(os.path.isfile, (path, Path(plan.origin).parent / path)), None)
+
+
+def _name_from_elsewhere(plan: Plan, source: str) -> str:
+    """A copy of the plan is saved in another folder, to which only our own file follows it."""
+    is_at_hand = os.path.isfile(os.path.expanduser(source))
+    if is_at_hand or source in ("self", _IN_MEMORY, CALIBRATION_FILE):
+        return source
+    return source_name(_found(plan, source) or source)
 
 
 def source_name(data: Calibration) -> str:
@@ -94,5 +106,6 @@ def record_of_use(plan: Plan, given: Calibration, fingerprint: str) -> Calibrati
             stacklevel=4,
         )
     is_same_unnamed = old.sha256 == fingerprint and source_name(given) == _IN_MEMORY
-    source = old.source if given is None or is_same_unnamed else source_name(given)
-    return CalibrationRecord(source, fingerprint)
+    if given is None or is_same_unnamed:
+        return CalibrationRecord(_name_from_elsewhere(plan, old.source), fingerprint)
+    return CalibrationRecord(source_name(given), fingerprint)

@@ -68,7 +68,8 @@ def quantize_with_report(
         model, scheme, skip=skip, include=include, by_name=by_name, is_loaded=is_loaded
     )
     selection, was_float = assignment.selection, not quantized_count([model])
-    check_not_empty("quantize: `model`", selection)
+    subject = "quantize: `model`" if was_float else "quantize: `model` is quantized already, and"
+    check_not_empty(subject, selection)
     for warning in assignment.warnings:
         warnings.warn(warning, stacklevel=3)
     progress = progress or (lambda stage, done, total: None)

@@ -13,11 +13,10 @@ from narrowbit._calibration.memo import no_memo
 from narrowbit._checkpoint.folder import check_destination
 from narrowbit._checkpoint.models import quiet_transformers
 from narrowbit._diffusion import quiet_diffusers
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE
+from narrowbit._file_names import CALIBRATION_FILE, PLAN_FILE, REPORT_FILES
 from narrowbit._nn.compiled import uncompiled
 from narrowbit._optimize import unfused
 from narrowbit._plan import Plan
-from narrowbit._plan.plan_file import PLAN_FILE
 from narrowbit._quality import suite
 from narrowbit._quality.comparison import kind_of
 from narrowbit._quality.options import Spelling
@@ -33,7 +32,6 @@ from narrowbit._tune.tuning import Tuner, UnmetLimitError
 from narrowbit._tune.work_folder import WorkFolder
 
 _File = str | os.PathLike[str]
-REPORT_FILES = ("narrowbit-report.html", "narrowbit-report.json")
 
 
 def tune(

@@ -34,7 +34,6 @@ from narrowbit._tune.sensitivity import Probe, random_signs
 
 _SEARCH_SEED = 0x7E57_0000  # far from any that a person would give the gate
 _MOST_SEARCH_WINDOWS = 32
-_TELLING_CHARACTERS = 1000
 
 
 class LanguageSubject:
@@ -135,7 +134,7 @@ class LanguageSubject:
         text, tokenizer = file_text(file), self._material.tokenizer
         if tokenizer is None:
             raise ValueError(f"{self.name} has no tokenizer, which a calibration file needs")
-        self._check_unscored(file, text)
+        self._material.check_unscored(file, text)
         self._inputs = text_windows(tokenizer, text, model=contender)
         between = text_windows(tokenizer, text, model=contender, between=True)
         self._use_for_search(ids[0] for ids in between)
@@ -146,22 +145,11 @@ class LanguageSubject:
         if not isinstance(calibration, Tensor | Mapping):  # which `as_batches` refuses
             calibration = list(calibration)
             texts = [item for item in calibration if isinstance(item, str)]
-            self._check_unscored("calibration", "".join(texts))
+            self._material.check_unscored("calibration", "".join(texts))
         batches = list(as_batches(calibration, self.model, self._material.tokenizer))
         self._inputs = [batch.kwargs or batch.args for batch in batches]
         self._use_for_search(row for batch in batches for row in _token_rows(batch))
         self.calibration_source = "inputs"
-
-    def _check_unscored(self, name: str, text: str) -> None:
-        ours, scored = ("".join(one.split()) for one in (text, self._material.text))
-        starts_in_other = (
-            ours[:_TELLING_CHARACTERS] in scored or scored[:_TELLING_CHARACTERS] in ours
-        )
-        if ours and scored and starts_in_other:
-            raise ValueError(
-                f"{name} shares its text with the one to score, which would flatter the result; "
-                "cut it in two, or leave one of them out"
-            )
 
     def _use_for_search(self, rows: Iterator[Tensor]) -> None:
         # Copies, as no gradient passes a tensor that was made in inference mode.

@@ -17,9 +17,10 @@ from narrowbit._calibration.even_sample import EvenSample
 from narrowbit._calibration.memo import Memo
 from narrowbit._device import choose_device
 from narrowbit._diffusion import is_pipeline, quantize_pipeline
-from narrowbit._diffusion.calibration_file import CALIBRATION_FILE, as_jsonl
+from narrowbit._diffusion.calibration_file import as_jsonl
 from narrowbit._diffusion.components import models_of
 from narrowbit._diffusion.quantizing import checked_calls, chosen_parts
+from narrowbit._file_names import CALIBRATION_FILE
 from narrowbit._nn import SCHEMES
 from narrowbit._nn.census import scheme_name
 from narrowbit._plan import Plan

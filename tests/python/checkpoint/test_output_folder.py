@@ -1,8 +1,6 @@
 """Saving is all or nothing, and destroys nothing that it was not asked to."""
 
-import contextlib
 import os
-import resource
 import stat
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 
 import narrowbit
 from checkpoint.support import contents, output, quantized, saved
+from full_disk import files_limited_to
 from narrowbit._checkpoint import folder as folder_module
 from narrowbit._checkpoint.saving import save_with
 from tiny_models import tiny_model, tiny_tokenizer
@@ -84,16 +83,6 @@ def test_unusable_destinations(tmp_path, monkeypatch):
             narrowbit.save(model, target, force=True)
 
 
-@contextlib.contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 @pytest.mark.parametrize("replacing", [False, True])
 def test_full_disk_changes_nothing(replacing, old):
     before, model = contents(old.parent), quantized()
@@ -143,3 +132,20 @@ def test_what_cannot_be_saved(tmp_path):
     ):
         narrowbit.save(quantized(), tmp_path / "out", format="gguf")
     assert not os.listdir(tmp_path)
+
+
+def test_force_spares_a_float_model_whose_folder_the_model_does_not_know(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "sub")
+    before = contents(tmp_path)
+    model = narrowbit.quantize(narrowbit.load(tmp_path, subfolder="sub"), "nf4")
+    with pytest.raises(FileExistsError, match="holds no quantized model"):
+        narrowbit.save(model, tmp_path / "sub", force=True)
+    assert contents(tmp_path) == before
+
+
+def test_force_leaves_no_adapter_to_be_applied_to_another_model(old):
+    (old / "adapter_config.json").write_text("{}")
+    before = contents(old)
+    with pytest.raises(FileExistsError, match="holds a PEFT adapter"):
+        narrowbit.save(quantized(), old, force=True)
+    assert contents(old) == before

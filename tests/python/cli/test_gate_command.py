@@ -23,10 +23,11 @@ def text(tmp_path):
 
 
 @pytest.fixture
-def plan(text):
-    content = plan_of({"mlp": "int4", "*": "int8"}, calibration={"source": text.name})
-    text.with_name("plan.json").write_text(json.dumps(content))
-    return text.with_name("plan.json")
+def plan(tmp_path):
+    (tmp_path / "other.txt").write_text(TEXT[::-1], encoding="utf-8")
+    content = plan_of({"mlp": "int4", "*": "int8"}, calibration={"source": "other.txt"})
+    (tmp_path / "plan.json").write_text(json.dumps(content))
+    return tmp_path / "plan.json"
 
 
 def figures(outcome):
@@ -70,7 +71,7 @@ def test_json_without_a_text(run, models, device):
     ids=" ".join,
 )
 def test_a_scheme_scores_what_quantize_writes(run, models, text, plan, tmp_path, choices, device):
-    choices = [{"TEXT": text, "PLAN": plan}.get(word, word) for word in choices]
+    choices = [{"TEXT": tmp_path / "other.txt", "PLAN": plan}.get(word, word) for word in choices]
     model, written = models / "chat", tmp_path / "written"
     assert run("quantize", model, *choices, "-o", written, "--device", device).status == 0
     options = "--text", text, "--json", "--device", device
@@ -159,6 +160,9 @@ def test_different_tokenizers(run, models, tmp_path, change, cause):
         ("llama llama --text llama/config.json --max-tokens 9", "too little text"),
         ("llama llama --text absent.txt", "absent.txt: No such file"),
         ("llama llama --text a.md --report a.md", "would replace a file that the gate reads"),
+        ("llama llama --report llama/config.json", "one of a checkpoint's files"),
+        ("llama --plan out --report out/narrowbit-plan.json", "one of a checkpoint's files"),
+        ("llama llama --seed -1", "--seed is -1, but"),
         ("llama llama --report a.pdf", "must end in one of"),
         ("llama llama --prompt cat", "--prompt is for pipelines, not language models"),
         ("llama llama --max-kl nan", "--max-kl is nan"),
@@ -260,3 +264,10 @@ def test_a_closed_pipe_is_no_verdict_and_loses_no_report(run, models, text, tmp_
     assert run("gate", models / "llama", models / "llama", "--text", text, *reports).status == 2
     for name in ("a.json", "c.json"):
         assert json.loads((tmp_path / name).read_bytes())["passed"]
+
+
+def test_the_calibration_text_is_not_scored(run, models, text):
+    outcome = run(
+        "gate", models / "llama", "--scheme", "int4", "--calibration", text, "--text", text
+    )
+    assert "shares its text with the one to score" in outcome.refusal()

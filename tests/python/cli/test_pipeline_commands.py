@@ -126,7 +126,7 @@ def test_calibration_on_a_file_of_calls(run, folders, device, tmp_path):
         ("flux", "--scheme fp8-static", "needs --calibration FILE"),
         ("flux", "--scheme fp8 --calibration self", "needs --calibration FILE"),
         ("flux", "--scheme fp8 --calibration broken.jsonl", "line 2 is not valid JSON"),
-        ("flux", "--scheme fp8 --include text_encoder_3", "`include` has 'text_encoder_3'"),
+        ("flux", "--scheme fp8 --include text_encoder_3", "--include has 'text_encoder_3'"),
         ("flux/transformer", "--scheme int8-static", "without its pipeline"),
         ("flux/text_encoder", "--scheme fp8 --include vae", "--include is for diffusion models"),
     ],
@@ -246,3 +246,16 @@ def test_force_does_not_replace_a_component_of_the_source(run, tmp_path):
     arguments = "quantize", tmp_path, "--scheme", "fp8", "--force", "-o"
     assert "holds the source" in run(*arguments, tmp_path / "transformer").refusal()
     assert [run(*arguments, tmp_path / "fp8").status for _ in range(2)] == [0, 0]
+
+
+def test_an_adapter_of_a_text_encoder_is_kept_or_refused(run, folders, tmp_path):
+    peft = pytest.importorskip("peft", reason="needs the peft package")
+    source = shutil.copytree(folders / "flux", tmp_path / "tuned")
+    encoder = source / "text_encoder"
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(narrowbit.load(encoder), lora).save_pretrained(encoder)
+    command = "quantize", source, "--scheme", "fp8", "-o", tmp_path / "out"
+    assert "holds a PEFT adapter" in run(*command, "--include", "text_encoder").refusal()
+    assert run(*command).status == 0
+    name = "text_encoder/adapter_model.safetensors"
+    assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()

@@ -154,3 +154,30 @@ def test_text_that_the_model_cannot_take(quantize, tmp_path):
 def test_help_lists_every_scheme(run):
     words = run("quantize", "--help").out.replace(",", " ").replace(".", " ").split()
     assert set(SCHEMES) <= set(words)
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int8"], ids=["streamed", "calibrated"])
+def test_an_adapter_beside_the_model_is_not_dropped(run, models, scheme, tmp_path):
+    peft = pytest.importorskip("peft", reason="needs the peft package")
+    source = shutil.copytree(models / "llama", tmp_path / "tuned")
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(narrowbit.load(source), lora).save_pretrained(source)
+    line = run("quantize", source, "--scheme", scheme, "-o", tmp_path / "out").refusal()
+    assert "holds a PEFT adapter" in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_saved_plan_finds_the_text_that_lay_beside_the_first(run, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "book.txt").write_text(TEXT)
+    rules = [{"pattern": "*", "scheme": "int4"}]
+    plan = {"version": 1, "rules": rules, "calibration": {"source": "book.txt"}}
+    (tmp_path / "d" / "plan.json").write_text(json.dumps(plan))
+    for given, folder in (("d/plan.json", "first"), ("first", "second")):
+        assert run("quantize", models / "llama", "--plan", given, "-o", folder).status == 0
+    assert contents(tmp_path / "second") == contents(tmp_path / "first")
+
+
+def test_errors_name_the_flag(quantize):
+    assert "error: --skip has 'absent'" in quantize("llama", "nf4", "--skip", "absent").refusal()

@@ -287,3 +287,12 @@ def test_what_cannot_be_saved(tmp_path):
     with pytest.raises(TypeError, match="Mine is quantized, but is not a model of diffusers"):
         narrowbit.save(model, tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+def test_force_spares_a_float_pipeline_and_its_components(tmp_path):
+    tiny_pipeline("wan").save_pretrained(tmp_path / "float")
+    before, pipeline = files_in(tmp_path), quantized("wan", "int8")
+    for target in ("float", "float/transformer"):
+        with pytest.raises(FileExistsError, match="holds no quantized model"):
+            narrowbit.save(pipeline, tmp_path / target, force=True)
+    assert files_in(tmp_path) == before

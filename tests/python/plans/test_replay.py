@@ -104,3 +104,10 @@ def test_a_plan_that_no_longer_gives_the_model_is_not_saved(tmp_path):
         (folder / name).touch()
     narrowbit.save(narrowbit.quantize(model, plan_of({"*": "fp8"})), folder, force=True)
     assert [name for name in contents(folder) if name.startswith("n")] == ["notes.txt"]
+
+
+def test_a_plan_is_not_saved_once_a_layer_has_another_scheme(tmp_path):
+    model = narrowbit.quantize(tiny_model(), plan_of({"mlp": "int4"}))
+    layer = tiny_model().model.layers[0].mlp.down_proj
+    model.model.layers[0].mlp.down_proj = narrowbit.QuantizedLinear.from_float(layer, "int8")
+    assert "narrowbit-plan.json" not in contents(saved(model, tmp_path / "out"))

@@ -246,7 +246,7 @@ def test_other_architectures_and_data(architecture, calibration, device):
         (["--max-kl=1", "--goal=fast"], "one of size, speed"),
         (["--max-kl=1", "--tokens-per-call=4"], "--goal speed"),
         (["--max-kl=1", "--goal=speed", "--tokens-per-call=65"], "context is too short"),
-        (["--max-kl=1", "--scheme=nf4"], "--scheme is ['nf4']"),
+        (["--max-kl=1", "--scheme=nf4"], "--scheme is 'nf4'"),
         (["--max-kl=1", "--calibration=none"], "a search needs data"),
         (["--max-kl=1", "--calibration=absent.txt"], "does not exist"),
         (["--max-kl=1", "--text=absent.txt"], "No such file"),

@@ -18,8 +18,8 @@ from narrowbit._diffusion.checkpoint import load, save
 from narrowbit._diffusion.checkpoint.stored_model import STEM, StoredModel
 from narrowbit._diffusion.checkpoint.stored_pipeline import StoredPipeline
 from narrowbit._diffusion.checkpoint.streaming import ModelStream, PipelineStream
+from narrowbit._file_names import PLAN_FILE
 from narrowbit._plan import Plan
-from narrowbit._plan.plan_file import PLAN_FILE
 from narrowbit._quantize import QuantizationReport, quantize_with_report
 from narrowbit._quantize.calibration_data import static_scheme
 from narrowbit._quantize.request import explaining_failed_inputs, with_inputs

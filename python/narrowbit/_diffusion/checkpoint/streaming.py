@@ -22,6 +22,7 @@ from narrowbit._diffusion.components import choose
 from narrowbit._diffusion.quantizing import Parts, quantize_parts, weights_of
 from narrowbit._diffusion.report import PipelineReport
 from narrowbit._diffusion.sources import INDEX
+from narrowbit._file_names import ADAPTER_FILES
 from narrowbit._nn import Scheme
 from narrowbit._plan import Plan
 from narrowbit._selection.layers import Selection
@@ -142,7 +143,8 @@ def _copy(component: Component, folder: Path) -> None:
         own = "config.json" if needed else "scheduler_config.json"
         files = [component.folder / own, *(needed or ())]
     for file in files:
-        is_unneeded = needed is not None and file.suffix == ".safetensors" and file not in needed
+        is_weights = file.suffix == ".safetensors" and file.name not in ADAPTER_FILES
+        is_unneeded = needed is not None and is_weights and file not in needed
         if not file.is_dir() and not is_unneeded and not any(map(file.match, _OTHER_FORMS)):
             target = folder / file.relative_to(component.folder)
             target.parent.mkdir(parents=True, exist_ok=True)

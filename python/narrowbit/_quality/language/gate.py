@@ -52,6 +52,8 @@ def gate_language(
     if recipe is None:
         contenders.append(Contender("candidate", candidate))
     material = Material(contenders, **text_options)
+    if recipe is not None and recipe.text is not None:
+        material.check_unscored(recipe.calibration, recipe.text)
     place = common_device(device, contenders)
 
     progress("Loading", 0, 0)

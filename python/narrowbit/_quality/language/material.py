@@ -15,6 +15,7 @@ from narrowbit._quality.language.windows import WINDOW
 from narrowbit._quality.results import Setting
 
 MAX_TOKENS = 8192
+_TELLING_CHARACTERS = 1000
 
 
 class Material:
@@ -45,6 +46,17 @@ class Material:
             shape = self._count, self.window
             self._windows = texts.text_to_windows(self.tokenizer, name, self.text, *shape)
             _check_tokens(self._windows, vocabulary)
+
+    def check_unscored(self, name: str, text: str) -> None:
+        ours, scored = ("".join(one.split()) for one in (text, self.text))
+        starts_in_other = (
+            ours[:_TELLING_CHARACTERS] in scored or scored[:_TELLING_CHARACTERS] in ours
+        )
+        if ours and scored and starts_in_other:
+            raise ValueError(
+                f"{name} shares its text with the one to score, which would flatter the result; "
+                "cut it in two, or leave one of them out"
+            )
 
     def windows(self, reference: Any, progress: Progress) -> Tensor:
         """Without a text, the first call has the reference write one."""
