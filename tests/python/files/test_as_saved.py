@@ -209,7 +209,7 @@ def test_the_commands_take_spaces_and_accents_in_every_path(checkpoint, tmp_path
     content = {"version": 1, "rules": rules, "calibration": {"source": book.name}}
     plan.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8-sig")
     assert main(["quantize", str(checkpoint), "--plan", str(plan), "-o", str(out)]) == 0
-    assert narrowbit.Plan.load(out).calibration.source == book.name
+    assert narrowbit.Plan.load(out).calibration.source == str(book)
 
     suite, report = tmp_path / "série 1.toml", tmp_path / "rapport é.json"
     case = f"model = '{checkpoint.name}'\ncandidate = '{out.name}'\ntext = '{book.name}'"
