@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from narrowbit._atomic_file import write_atomically
+from narrowbit._atomic_file import check_writable, write_atomically
 from narrowbit._quality.visual.clip_files import CONTAINERS, ENCODINGS, encode_clip, read_clip
 from narrowbit._quality.visual.extra import require
 from narrowbit._quality.visual.frames import Frames, as_bytes, channels_last, is_clip
@@ -84,6 +84,7 @@ def check_destination(path: str | os.PathLike[str], is_clip: bool) -> None:
         raise FileNotFoundError(f"folder {path.parent} does not exist")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise PermissionError(f"{path} cannot be written")
+    check_writable("clip" if is_clip else "picture", path)
     require("av" if path.suffix.lower() in ENCODINGS else "PIL.Image")
 
 

@@ -1,3 +1,4 @@
+import os
 import struct
 import zlib
 
@@ -9,7 +10,7 @@ from full_disk import files_limited_to
 from gating import gate_case
 from narrowbit._quality.visual import is_media
 from narrowbit._quality.visual.frames import as_floats, as_rgb
-from narrowbit._quality.visual.media import read_pixels, write_media
+from narrowbit._quality.visual.media import check_destination, read_pixels, write_media
 
 
 @pytest.fixture
@@ -213,3 +214,9 @@ def test_a_full_disk_keeps_the_old_file(picture, clip, name, tmp_path):
     with pytest.raises(OSError, match=f"cannot write .*{name}"), files_limited_to(100):
         write_media(tmp_path / name, frames)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_what_the_write_would_refuse_is_refused_before_any_drawing(tmp_path):
+    os.mkfifo(tmp_path / "a.png")
+    with pytest.raises(FileExistsError, match="not a plain file"):
+        check_destination(tmp_path / "a.png", is_clip=False)
